@@ -1,0 +1,1 @@
+"""Loading, saving, analysing and editing ONNX graphs."""

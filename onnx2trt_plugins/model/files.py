@@ -1,0 +1,165 @@
+"""Reading and writing ONNX files."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx
+from google.protobuf.internal.encoder import _VarintBytes  # type: ignore[attr-defined]
+from google.protobuf.message import DecodeError
+from onnx.external_data_helper import ExternalDataInfo, _get_all_tensors, uses_external_data
+
+from onnx2trt_plugins.errors import UsageError
+from onnx2trt_plugins.model import upgrade
+from onnx2trt_plugins.model.importing import from_proto
+from onnx2trt_plugins.model.model import Model, embed
+
+MAX_NODES = 1_000_000
+"""After local functions are inlined."""
+MAX_NESTING = 16
+"""Of subgraphs and function calls."""
+_MAX_PROTOBUF = 2**31 - 2**24
+
+
+def load(path: Path | str) -> Model:
+    """Read a model; weights in external data stay on disk."""
+    path = Path(path)
+    try:
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except DecodeError as error:
+        raise UsageError(f"{path} is not an ONNX model, or is truncated") from error
+    if not proto.graph.output or not proto.opset_import:
+        raise UsageError(f"{path} is not an ONNX model, or is truncated")
+    _check_size(proto, path)
+    for tensor in _get_all_tensors(proto):
+        if uses_external_data(tensor):
+            _check_external(tensor, path)
+    return from_proto(proto, path.parent)
+
+
+def _check_size(proto: onnx.ModelProto, path: Path) -> None:
+    functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
+    sizes: dict[tuple[str, str, str], int] = {}
+
+    def count(body: onnx.GraphProto | onnx.FunctionProto, depth: int) -> int:
+        if depth > MAX_NESTING:
+            raise UsageError(f"{path} nests subgraphs or functions more than {MAX_NESTING} deep")
+        total = len(body.node)
+        for node in body.node:
+            total += sum(count(inner, depth + 1) for inner in upgrade.inner_graphs(node))
+            if (key := (node.domain, node.op_type, node.overload)) in functions:
+                sizes[key] = sizes.get(key) or count(functions[key], depth + 1)
+                total += sizes[key]
+        return total
+
+    if count(proto.graph, 0) > MAX_NODES:
+        raise UsageError(f"{path} has more than {MAX_NODES:,} nodes")
+
+
+def _check_external(tensor: onnx.TensorProto, path: Path) -> None:
+    info = ExternalDataInfo(tensor)
+    data = (path.parent / info.location).resolve()
+    where = f"{path}: tensor {tensor.name!r} lies in {info.location!r}, which"
+    if not data.is_relative_to(path.parent.resolve()):
+        raise UsageError(f"{where} is outside the model's folder; move the data beside the model")
+    if not data.is_file():
+        raise UsageError(f"{where} is missing; copy it beside the model")
+    if (info.offset or 0) + (info.length or 0) > data.stat().st_size:
+        raise UsageError(f"{where} is truncated")
+
+
+@contextlib.contextmanager
+def atomic(path: Path | str) -> Iterator[Path]:
+    """A temporary path that takes the place of `path` if the block ends without an error."""
+    path = Path(path)
+    temporary = path.with_name(f".{secrets.token_hex(6)}.part")
+    try:
+        yield temporary
+        temporary.replace(path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+
+
+def save(model: Model, path: Path | str) -> None:
+    """Write a model whole or not at all, holding one extra weight in memory at a time.
+
+    Weights go to `NAME.<hash>.data` if they came from external data or exceed 2 GB.
+    """
+    path = Path(path)
+    proto, weights = model.skeleton()
+    sizes = [weight.ByteSize() for weight in weights]
+    data = None
+    with atomic(path) as temporary, temporary.open("wb") as stream:
+        if any(map(uses_external_data, weights)) or sum(sizes) + proto.ByteSize() > _MAX_PROTOBUF:
+            data, weights = _write_data(weights, model.folder, path)
+            sizes = [weight.ByteSize() for weight in weights]
+        _write_proto(proto, weights, sizes, stream)
+        stream.flush()
+        os.fsync(stream.fileno())
+    for stale in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 12}.data"):
+        if stale != data:
+            stale.unlink()
+
+
+def _field(number: int, size: int) -> bytes:
+    """The header of a length-delimited protobuf field."""
+    return bytes(_VarintBytes(number << 3 | 2) + _VarintBytes(size))
+
+
+def _write_proto(
+    proto: onnx.ModelProto, weights: list[onnx.TensorProto], sizes: list[int], stream: BinaryIO
+) -> None:
+    """Serializing the model in one call would hold two more copies of its weights."""
+    graph = proto.graph.SerializeToString()
+    proto.ClearField("graph")
+    headers = [_field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, size) for size in sizes]
+    total = len(graph) + sum(sizes) + sum(map(len, headers))
+    stream.write(proto.SerializeToString())
+    stream.write(_field(onnx.ModelProto.GRAPH_FIELD_NUMBER, total) + graph)
+    for header, weight in zip(headers, weights, strict=True):
+        stream.write(header)
+        stream.write(weight.SerializeToString())
+
+
+def _write_data(
+    weights: list[onnx.TensorProto], folder: Path, path: Path
+) -> tuple[Path, list[onnx.TensorProto]]:
+    """The file is named for its content, so an older model's data is never overwritten."""
+    digest = hashlib.sha256()
+    places: dict[int, tuple[int, int]] = {}
+    partial = path.with_name(f".{secrets.token_hex(6)}.part")
+    try:
+        with partial.open("wb") as stream:
+            for index, weight in enumerate(weights):
+                copy = onnx.TensorProto()
+                copy.CopyFrom(weight)
+                embed(copy, folder)
+                if len(raw := copy.raw_data) > 4096 or uses_external_data(weight):
+                    stream.write(bytes(-stream.tell() % 64))
+                    places[index] = stream.tell(), len(raw)
+                    stream.write(raw)
+                    digest.update(raw)
+        data = partial.replace(path.with_name(f"{path.name}.{digest.hexdigest()[:12]}.data"))
+    finally:
+        partial.unlink(missing_ok=True)
+    weights = list(weights)
+    for index, (offset, length) in places.items():
+        old = weights[index]
+        weights[index] = new = onnx.TensorProto(
+            name=old.name, dims=old.dims, data_type=old.data_type, data_location="EXTERNAL"
+        )
+        for key, value in (("location", data.name), ("offset", offset), ("length", length)):
+            new.external_data.add(key=key, value=str(value))
+    return data, weights

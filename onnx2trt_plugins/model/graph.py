@@ -1,0 +1,166 @@
+"""Walking and editing GraphSurgeon graphs.
+
+Tensors are not hashable, so collections are keyed by name; names are unique across all scopes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import onnx_graphsurgeon as gs
+
+Tensor: TypeAlias = Any
+Node: TypeAlias = Any
+Graph: TypeAlias = Any
+
+PLUGIN_DOMAIN = "onnx2trt_plugins"
+
+
+class Names:
+    """Hands out names that nothing in the model has."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+        self._counts: dict[str, int] = {}
+
+    def fresh(self, hint: str) -> str:
+        name = hint
+        while name in self._taken:
+            self._counts[hint] = self._counts.get(hint, 0) + 1
+            name = f"{hint}_{self._counts[hint]}"
+        self._taken.add(name)
+        return name
+
+
+def is_standard(node: Node, *ops: str) -> bool:
+    """Whether the node is an ONNX op, and one of `ops` if any are given."""
+    return node is not None and not node.domain and (not ops or node.op in ops)
+
+
+def is_plugin(node: Node, *ops: str) -> bool:
+    """Whether the node is one of our ops, and one of `ops` if any are given."""
+    ours = node is not None and (node.domain or "").startswith(PLUGIN_DOMAIN)
+    return ours and (not ops or node.op in ops)
+
+
+def producer(tensor: Tensor) -> Node | None:
+    return tensor.inputs[0] if tensor.inputs else None
+
+
+def optional_input(node: Node, index: int) -> Tensor | None:
+    return node.inputs[index] if index < len(node.inputs) and node.inputs[index].name else None
+
+
+def label(node: Node) -> str:
+    """What messages call a node: its name, or else that of its first output."""
+    return str(node.name or next((t.name for t in node.outputs if t.name), node.op))
+
+
+def subgraphs(node: Node) -> list[Graph]:
+    return [value for value in node.attrs.values() if isinstance(value, gs.Graph)]
+
+
+def scopes(graph: Graph) -> Iterator[Graph]:
+    """The graph and every graph nested in it, outer ones first."""
+    yield graph
+    for node in graph.nodes:
+        for inner in subgraphs(node):
+            yield from scopes(inner)
+
+
+def all_nodes(graph: Graph) -> list[Node]:
+    return [node for scope in scopes(graph) for node in scope.nodes]
+
+
+def reads(node: Node) -> list[Tensor]:
+    """A node's inputs, then the tensors that its subgraphs take from outside."""
+    tensors = [t for t in node.inputs if t.name]
+    for inner in subgraphs(node):
+        local = {t.name for n in inner.nodes for t in n.outputs} | {t.name for t in inner.inputs}
+        used = [t for n in inner.nodes for t in reads(n)] + list(inner.outputs)
+        tensors += [t for t in used if t.name not in local]
+    return tensors
+
+
+def upstream(
+    outputs: Sequence[Tensor], stop: Callable[[Tensor], bool] = lambda _: False
+) -> tuple[list[Node], list[Tensor]]:
+    """The nodes that compute `outputs`, in running order, and the variables they start from.
+
+    The walk ends at constants, at graph inputs and wherever `stop` is true.
+    """
+    nodes, starts = [], []
+    seen: set[str] = set()
+    stack: list[tuple[Node | None, Iterator[Tensor]]] = [(None, iter(outputs))]
+    while stack:
+        for tensor in stack[-1][1]:
+            if tensor.name in seen or isinstance(tensor, gs.Constant):
+                continue
+            node = producer(tensor)
+            if node is None or stop(tensor):
+                seen.add(tensor.name)
+                starts.append(tensor)
+                continue
+            seen.update(t.name for t in node.outputs if t is tensor or not stop(t))
+            stack.append((node, iter(reads(node))))
+            break
+        else:
+            nodes.append(stack.pop()[0])
+    return nodes[:-1], starts
+
+
+def is_live(node: Node) -> bool:
+    return bool(node.outputs)
+
+
+def disconnect(node: Node) -> None:
+    """Take a node out of the graph; `tidy` later drops it from the list of nodes."""
+    for inner in subgraphs(node):
+        for child in inner.nodes:
+            disconnect(child)
+    for index in reversed(range(len(node.inputs))):
+        _unlink(node.inputs[index].outputs, node)
+    for tensor in node.outputs:
+        _unlink(tensor.inputs, node)
+    list.clear(node.inputs)
+    list.clear(node.outputs)
+
+
+def set_input(node: Node, index: int, tensor: Tensor) -> None:
+    _unlink(node.inputs[index].outputs, node)
+    list.__setitem__(node.inputs, index, tensor)
+    list.append(tensor.outputs, node)
+
+
+def set_output(node: Node, index: int, tensor: Tensor) -> None:
+    _unlink(node.outputs[index].inputs, node)
+    list.__setitem__(node.outputs, index, tensor)
+    list.append(tensor.inputs, node)
+
+
+def _unlink(nodes: list[Node], node: Node) -> None:
+    # GraphSurgeon removes by structural equality, which is slow and can hit a twin.
+    list.__delitem__(nodes, next(i for i, other in enumerate(nodes) if other is node))
+
+
+def redirect(old: Tensor, new: Tensor) -> None:
+    """Make every node that reads `old` read `new`."""
+    for node in list(old.outputs):
+        for index, tensor in enumerate(node.inputs):
+            if tensor is old:
+                set_input(node, index, new)
+
+
+def tidy(graph: Graph) -> None:
+    """Drop unused nodes and sort the rest, in every scope."""
+    for node in graph.nodes:
+        for inner in subgraphs(node) if is_live(node) else ():
+            tidy(inner)
+    local = {id(node) for node in graph.nodes}
+    used, _ = upstream(graph.outputs, lambda t: id(producer(t)) not in local)
+    kept = {id(node) for node in used}
+    for node in graph.nodes:
+        if id(node) not in kept and is_live(node):
+            disconnect(node)
+    graph.nodes = used

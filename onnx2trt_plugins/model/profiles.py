@@ -1,0 +1,67 @@
+"""The input shapes that an engine accepts, and sample shapes within them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from onnx2trt_plugins.model.graph import Tensor
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ShapeRange:
+    min: Shape
+    opt: Shape
+    max: Shape
+
+
+Profile = dict[str, ShapeRange]
+
+# Multiples of 32 suit models with strides; the odd pair exercises rounding.
+_SIZES = ((96, 128), (160, 224), (203, 171))
+_BATCHES = (1, 2, 1)
+
+
+def sample_shapes(inputs: Sequence[Tensor], profiles: Sequence[Profile]) -> list[dict[str, Shape]]:
+    """Distinct sets of input shapes: each profile's min, opt and max, or chosen sizes."""
+    samples: list[dict[str, Shape]] = []
+    for profile in profiles or [{}]:
+        for step, corner in enumerate(("min", "opt", "max")):
+            shapes = _choose(inputs, {n: getattr(r, corner) for n, r in profile.items()}, step)
+            if shapes not in samples:
+                samples.append(shapes)
+    return samples
+
+
+def _choose(inputs: Sequence[Tensor], given: dict[str, Shape], step: int) -> dict[str, Shape]:
+    named: dict[str, int] = {}
+    for tensor in inputs:
+        for dim, size in zip(tensor.shape or (), given.get(tensor.name, ()), strict=False):
+            if isinstance(dim, str):
+                named[dim] = size
+    shapes = dict(given)
+    for tensor in inputs:
+        if tensor.name in given or tensor.shape is None:
+            continue
+        sizes = []
+        for axis, dim in enumerate(tensor.shape):
+            batch = axis == 0 and len(tensor.shape) > 2
+            size = _BATCHES[step] if batch else _SIZES[step][axis % 2]
+            if isinstance(dim, str):
+                size = named.setdefault(dim, size)
+            sizes.append(dim if isinstance(dim, int) and dim >= 0 else size)
+        shapes[tensor.name] = tuple(sizes)
+    return shapes
+
+
+def fixed_dims(profiles: Sequence[Profile]) -> dict[str, tuple[int | None, ...]]:
+    """Each input's dimensions that no profile lets vary; None stands for the others."""
+    fixed = {}
+    for name in profiles[0] if profiles else ():
+        corners = [s for p in profiles if name in p for s in (p[name].min, p[name].max)]
+        fixed[name] = tuple(d[0] if len(set(d)) == 1 else None for d in zip(*corners, strict=True))
+    return fixed

@@ -1,0 +1,249 @@
+"""The types and shapes of one node's outputs: ONNX's inference, sharpened with symbols."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper, shape_inference
+
+from onnx2trt_plugins.model import export
+from onnx2trt_plugins.model.evaluate import slice_of
+from onnx2trt_plugins.model.fact import MAX_TERMS, Dim, Fact, Source, Symbols, source_of
+from onnx2trt_plugins.model.graph import Node
+
+Dims = list[Dim | None]
+"""None stands for a dimension of which nothing is known."""
+Typed = tuple[np.dtype | None, Dims | None]
+
+SHAPE_INPUTS: dict[str, tuple[int, ...]] = {
+    "ConstantOfShape": (0,),
+    "Expand": (1,),
+    "OneHot": (1,),
+    "Pad": (1, 3),
+    "Range": (0, 1, 2),
+    "Reshape": (1,),
+    "Resize": (2, 3),
+    "Slice": (1, 2, 3, 4),
+    "Split": (1,),
+    "Squeeze": (1,),
+    "Tile": (1,),
+    "TopK": (1,),
+    "Unsqueeze": (1,),
+}
+"""The inputs whose values decide the shape of an op's output."""
+
+COUNTING = frozenset({"NonZero", "NonMaxSuppression", "Unique", "Compress"})
+"""Ops whose output size depends on the values of all inputs."""
+
+_FOREVER = 2**31 - 1
+_schema = functools.cache(onnx.defs.get_schema)
+
+
+def infer(node: Node, inputs: Sequence[Fact | None], symbols: Symbols, opset: int) -> list[Typed]:
+    typed = _by_onnx(node, inputs, opset)
+    sharpen = _SHARPER.get(node.op)
+    data = inputs[0] if inputs else None
+    if sharpen and data and any(dims is None or None in dims for _, dims in typed):
+        padded = [*inputs, None, None, None, None]
+        dims = sharpen(node, data, padded, symbols)
+        if dims is not None:
+            typed = [(dtype, _merge(old, dims)) for dtype, old in typed]
+    return typed
+
+
+def _merge(old: Dims | None, new: Dims) -> Dims:
+    if old is None or len(old) != len(new):
+        return new
+    return [b if a is None else a for a, b in zip(old, new, strict=True)]
+
+
+def _by_onnx(node: Node, inputs: Sequence[Fact | None], opset: int) -> list[Typed]:
+    proto = export.node_proto(node)
+    shaping = SHAPE_INPUTS.get(node.op, ())
+    types, values = {}, {}
+    for index, (name, fact) in enumerate(zip(proto.input, inputs, strict=True)):
+        if fact is None:
+            continue
+        if fact.dtype is None:
+            return [(None, None)] * len(node.outputs)
+        types[name] = _type_proto(fact.dtype, fact.shape)
+        wanted = index in shaping or (index > 0 and fact.dtype.kind == "i")
+        if wanted and fact.size <= MAX_TERMS and fact.value is not None:
+            values[name] = numpy_helper.from_array(fact.value)
+    imports = [helper.make_opsetid("", opset)]
+    try:
+        found = shape_inference.infer_node_outputs(
+            _schema(node.op, opset), proto, types, values, None, imports
+        )
+    except (shape_inference.InferenceError, onnx.checker.ValidationError, onnx.defs.SchemaError):
+        found = {}
+    return [_read_type(found.get(name)) for name in proto.output]
+
+
+@functools.lru_cache(4096)
+def _type_proto(dtype: np.dtype, shape: tuple[Dim, ...] | None) -> onnx.TypeProto:
+    return helper.make_tensor_type_proto(export.onnx_dtype(dtype), shape)
+
+
+def _read_type(proto: onnx.TypeProto | None) -> Typed:
+    if proto is None or not proto.tensor_type.elem_type:
+        return None, None
+    tensor = proto.tensor_type
+    dims = [
+        d.dim_value if d.HasField("dim_value") else d.dim_param or None for d in tensor.shape.dim
+    ]
+    return export.numpy_dtype(tensor.elem_type), dims if tensor.HasField("shape") else None
+
+
+Inputs = Sequence[Fact | None]
+
+
+def _elements(fact: Fact | None) -> list[Dim] | None:
+    return fact.elements() if fact else None
+
+
+def _numbers(fact: Fact | None, default: Sequence[int]) -> Sequence[int] | None:
+    if fact is None:
+        return default
+    return None if fact.value is None else fact.value.ravel().tolist()
+
+
+def _sizes(fact: Fact | None, symbols: Symbols) -> Dims | None:
+    terms = _elements(fact)
+    return None if terms is None else [symbols.as_dim(term) for term in terms]
+
+
+def _reshape(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | None:
+    dims = _sizes(inputs[1], symbols)
+    if dims is None:
+        return None
+    for axis, dim in enumerate(dims):
+        if dim == 0 and not node.attrs.get("allowzero"):
+            dims[axis] = data.shape[axis] if data.shape and axis < len(data.shape) else None
+    if -1 in dims:
+        rest = [dim for dim in dims if dim != -1]
+        dims[dims.index(-1)] = None if data.shape is None else _quotient(data.shape, rest, symbols)
+    return dims
+
+
+def _quotient(whole: Sequence[Dim], part: Dims, symbols: Symbols) -> Dim | None:
+    above, below = (math.prod(d for d in ds if isinstance(d, int)) for ds in (whole, part))
+    top, bottom = (Counter(d for d in ds if not isinstance(d, int)) for ds in (whole, part))
+    if not below or above % below or bottom - top:
+        return None
+    return symbols.product([above // below, *filter(None, (top - bottom).elements())])
+
+
+def _expand(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | None:
+    target = _sizes(inputs[1], symbols)
+    if target is None or data.shape is None:
+        return None
+    rank = max(len(target), len(data.shape))
+    left, right = ([1] * (rank - len(dims)) + list(dims) for dims in (data.shape, target))
+    return [
+        b
+        if a in (1, b)
+        else a
+        if b == 1 or isinstance(a, int)
+        else b
+        if isinstance(b, int)
+        else None
+        for a, b in zip(left, right, strict=True)
+    ]
+
+
+def _slice(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | None:
+    starts, ends = _elements(inputs[1]), _elements(inputs[2])
+    if data.shape is None or starts is None or ends is None:
+        return None
+    axes, steps = _numbers(inputs[3], range(len(starts))), _numbers(inputs[4], [1] * len(starts))
+    if axes is None or steps is None:
+        return None
+    dims: Dims = list(data.shape)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=False):
+        size = data.shape[axis]
+        if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
+            dims[axis] = len(range(size)[slice_of(size, start, end, step)])
+        elif (start, step) != (0, 1) or not (
+            end == size or isinstance(end, int) and end >= _FOREVER
+        ):
+            dims[axis] = symbols.dim(
+                ("slice", size, start, end, step), source_of((size, start, end))
+            )
+    return dims
+
+
+def _pad(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | None:
+    pads, axes = _elements(inputs[1]), _numbers(inputs[3], range(data.rank or 0))
+    if data.shape is None or pads is None or axes is None:
+        return None
+    dims: Dims = list(data.shape)
+    for axis, begin, end in zip(axes, pads, pads[len(axes) :], strict=False):
+        parts = (data.shape[axis], begin, end)
+        if source_of(parts) == Source.CONSTANT:
+            dims[axis] = sum(map(int, parts))
+        elif (begin, end) != (0, 0):
+            dims[axis] = symbols.dim(("sum", *parts), source_of(parts))
+    return dims
+
+
+def _tile(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | None:
+    repeats = _elements(inputs[1])
+    if data.shape is None or repeats is None:
+        return None
+    return [symbols.product(pair) for pair in zip(data.shape, repeats, strict=False)]
+
+
+def _resize(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | None:
+    if "axes" in node.attrs or node.attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        return None
+    if inputs[3]:
+        return _sizes(inputs[3], symbols)
+    scales = inputs[2].value if inputs[2] else None
+    if scales is None or data.shape is None:
+        return None
+    return [dim if scale == 1 else None for dim, scale in zip(data.shape, scales, strict=False)]
+
+
+def _along_axis(default: int, sized_by_input: bool) -> Callable[..., Dims | None]:
+    def rule(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | None:
+        if data.shape is None:
+            return None
+        dims: Dims = list(data.shape)
+        sizes = _sizes(inputs[1], symbols) if sized_by_input else None
+        dims[node.attrs.get("axis", default)] = sizes[0] if sizes else None
+        return dims
+
+    return rule
+
+
+def _range(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | None:
+    counts = data.elements() == [0] and _elements(inputs[2]) == [1]
+    return _sizes(inputs[1], symbols) if counts and data.dtype and data.dtype.kind == "i" else None
+
+
+def _flatten(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | None:
+    axis = node.attrs.get("axis", 1)
+    if data.shape is None:
+        return None
+    return [symbols.product(data.shape[:axis]), symbols.product(data.shape[axis:])]
+
+
+_SHARPER: dict[str, Callable[[Node, Fact, Inputs, Symbols], Dims | None]] = {
+    "ConstantOfShape": lambda node, data, inputs, symbols: _sizes(data, symbols),
+    "Expand": _expand,
+    "Flatten": _flatten,
+    "Pad": _pad,
+    "Range": _range,
+    "Reshape": _reshape,
+    "Resize": _resize,
+    "Slice": _slice,
+    "Split": _along_axis(0, sized_by_input=False),
+    "Tile": _tile,
+    "TopK": _along_axis(-1, sized_by_input=True),
+}

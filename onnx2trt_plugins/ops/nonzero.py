@@ -1,0 +1,43 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnx2trt_plugins.model.builder import Builder
+from onnx2trt_plugins.model.graph import Tensor
+from onnx2trt_plugins.ops.base import Op
+
+
+@dataclass(frozen=True)
+class OrderedNonZero(Op):
+    """Indices of the non-zero elements, in row-major order. NaN counts; -0 does not.
+
+    Input: a tensor of any rank and type; a scalar counts as shape `[1]`.
+    Outputs: the indices, `[rank, K]`, and K as a 0-D int32 size tensor.
+    """
+
+    transposed: bool = False
+    """Give `[K, rank]`."""
+    int32_indices: bool = False
+    """Give int32 in place of int64."""
+    padded: bool = False
+    """Give a slot for every element, unused ones 0, and the count as a plain tensor."""
+
+    def body(self, b: Builder, *inputs: Tensor) -> Sequence[Tensor]:
+        (x,) = inputs
+        mask = b.cast(x, np.bool_)
+        if b.facts[x].rank == 0:
+            mask = b.Unsqueeze(mask, [0])
+        indices = b.NonZero(mask)
+        count = b.Shape(indices, start=1)
+        if self.padded:
+            slots = b.Unsqueeze(b.Size(mask), [0])
+            indices = b.Pad(indices, b.Concat([0], b.Sub(slots, count), axis=0), None, [1])
+            indices = b.Reshape(indices, b.Concat([b.rank(mask)], slots, axis=0), allowzero=1)
+        if self.transposed:
+            indices = b.Transpose(indices, perm=[1, 0])
+        if self.int32_indices:
+            indices = b.Cast(indices, to=np.int32)
+        return indices, b.Cast(b.Squeeze(count, [0]), to=np.int32)

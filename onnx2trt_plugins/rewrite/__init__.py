@@ -1,0 +1,1 @@
+"""Finds subgraphs, proves that our ops give the same results, and replaces them."""
