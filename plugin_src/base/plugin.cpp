@@ -1,0 +1,236 @@
+#include "base/plugin.h"
+
+#include <cstring>
+
+#include "base/boundary.h"
+
+namespace onnx2trt_plugins {
+namespace {
+
+constexpr char kFormatField[] = "format_version";
+
+trt::FieldCollection collect(std::vector<trt::Field> const& fields) {
+  return {static_cast<int32_t>(fields.size()), fields.data()};
+}
+
+// Done before the other fields are read: those of another format would give a misleading error.
+void checkFormat(trt::FieldCollection const& given) {
+  int version = 0;
+  Fields format;
+  format.optional(kFormatField, version);
+  for (int index = 0; given.fields && index < given.count; ++index) {
+    trt::Field const& field = given.fields[index];
+    if (field.name && std::strcmp(field.name, kFormatField) == 0) format.parse({1, &field});
+  }
+  require(version == kFormatVersion, "the engine holds plugin format ", version,
+          " and this library reads format ", kFormatVersion,
+          "; load the library that was written with the engine, or convert the model again");
+}
+
+// A checked op and its serialized form, shared by all clones.
+struct State {
+  State(std::unique_ptr<Op> blank, trt::FieldCollection const& given, trt::Phase phase) {
+    if (phase == trt::Phase::Runtime) checkFormat(given);
+    Fields fields;
+    fields.optional(kFormatField, format);
+    blank->fields(fields);
+    fields.parse(given);
+    format = kFormatVersion;
+    blank->check();
+    op = std::move(blank);
+    values = fields.values();
+    serialized = collect(values);
+  }
+
+  std::unique_ptr<Op const> op;
+  int format = kFormatVersion;
+  std::vector<trt::Field> values;
+  trt::FieldCollection serialized;
+};
+
+Tensor tensorOf(trt::TensorDesc const& desc) { return {desc.dims, desc.type, nullptr}; }
+Tensor tensorOf(trt::DynamicTensorDesc const& desc) { return {desc.max, desc.desc.type, nullptr}; }
+
+template <typename Desc>
+void describe(std::vector<Tensor>& tensors, Desc const* descs, size_t count) {
+  tensors.resize(count);
+  for (size_t index = 0; index < count; ++index) tensors[index] = tensorOf(descs[index]);
+}
+
+Shapes shapesOf(trt::DimsExprs const* exprs, int count, trt::ExprBuilderImpl* builder) {
+  Shapes shapes(count);
+  for (int index = 0; index < count; ++index) {
+    require(exprs[index].rank <= kMaxRank, "a shape holds at most ", kMaxRank, " values");
+    for (int axis = 0; axis < exprs[index].rank; ++axis) {
+      shapes[index].emplace_back(exprs[index].d[axis], builder);
+    }
+  }
+  return shapes;
+}
+
+class OpPlugin final : public trt::Plugin, trt::Core, trt::Build, trt::Runtime {
+ public:
+  OpPlugin(trt::Creator const& creator, std::shared_ptr<State const> state)
+      : creator_(creator), state_(std::move(state)) {}
+
+  trt::Capability* getCapabilityInterface(trt::CapabilityType type) noexcept override {
+    switch (type) {
+      case trt::CapabilityType::Core: return static_cast<Core*>(this);
+      case trt::CapabilityType::Build: return static_cast<Build*>(this);
+      case trt::CapabilityType::Runtime: return static_cast<Runtime*>(this);
+    }
+    return nullptr;
+  }
+
+  Plugin* clone() noexcept override {
+    return guarded<Plugin*>(getPluginName(), nullptr, [&] { return new OpPlugin(*this); });
+  }
+  Plugin* attachToContext(void*) noexcept override { return clone(); }
+
+  char const* getPluginName() const noexcept override { return creator_.getPluginName(); }
+  char const* getPluginVersion() const noexcept override { return creator_.getPluginVersion(); }
+  char const* getPluginNamespace() const noexcept override { return creator_.getPluginNamespace(); }
+  trt::FieldCollection const* getFieldsToSerialize() noexcept override {
+    return &state_->serialized;
+  }
+
+  int32_t getNbOutputs() const noexcept override {
+    return guarded(getPluginName(), -1, [&] {
+      Signature ports(0);
+      op().signature(ports);
+      return ports.outputCount();
+    });
+  }
+
+  int32_t getOutputDataTypes(DataType* out, int32_t outputs, DataType const* in,
+                             int32_t inputs) const noexcept override {
+    return status([&] {
+      Signature const ports = signature(inputs, outputs);
+      for (int index = 0; index < inputs; ++index) ports.checkType(index, in);
+      for (int index = 0; index < outputs; ++index) out[index] = ports.outputType(index, in);
+    });
+  }
+
+  bool supportsFormatCombination(int32_t position, trt::DynamicTensorDesc const* inOut,
+                                 int32_t inputs, int32_t outputs) noexcept override {
+    return guarded(getPluginName(), false, [&] {
+      std::vector<DataType> types;
+      for (int index = 0; index <= position; ++index) types.push_back(inOut[index].desc.type);
+      return inOut[position].desc.format == trt::Format::Linear &&
+             signature(inputs, outputs).accepts(position, types.data());
+    });
+  }
+
+  int32_t getOutputShapes(trt::DimsExprs const* in, int32_t inputs, trt::DimsExprs const* shapeIn,
+                          int32_t shapeInputs, trt::DimsExprs* out, int32_t outputs,
+                          trt::ExprBuilder& builder) noexcept override {
+    return status([&] {
+      Signature const ports = signature(inputs, outputs);
+      ports.checkShapeInputs(shapeInputs);
+      for (int index = 0; index < inputs; ++index) ports.checkRank(index, in[index].rank);
+      Shapes const shapes =
+          op().outputShapes({shapesOf(in, inputs, builder.impl),
+                             shapesOf(shapeIn, shapeInputs, builder.impl), builder.impl});
+      require(shapes.size() == static_cast<size_t>(outputs), "gave ", shapes.size(),
+              " shapes for ", outputs, " outputs");
+      for (int index = 0; index < outputs; ++index) {
+        Shape const& shape = shapes[index];
+        require(shape.rank() <= kMaxRank, "an output has more than ", kMaxRank, " dimensions");
+        out[index].rank = shape.rank();
+        for (int axis = 0; axis < shape.rank(); ++axis) {
+          out[index].d[axis] = shape[axis].expr(*builder.impl);
+        }
+      }
+    });
+  }
+
+  // getWorkspaceSize has no way to fail, so shapes that the op refuses are caught here.
+  int32_t configurePlugin(trt::DynamicTensorDesc const* in, int32_t inputs,
+                          trt::DynamicTensorDesc const* out, int32_t outputs) noexcept override {
+    return status([&] { op().workspaceSize(checkedCall(in, inputs, out, outputs)); });
+  }
+
+  size_t getWorkspaceSize(trt::DynamicTensorDesc const* in, int32_t inputs,
+                          trt::DynamicTensorDesc const* out,
+                          int32_t outputs) const noexcept override {
+    return guarded<size_t>(getPluginName(), 0, [&] {
+      return op().workspaceSize(checkedCall(in, inputs, out, outputs));
+    });
+  }
+
+  int32_t onShapeChange(trt::TensorDesc const* in, int32_t inputs, trt::TensorDesc const* out,
+                        int32_t outputs) noexcept override {
+    call_ = {};
+    return status([&] { call_ = checkedCall(in, inputs, out, outputs); });
+  }
+
+  int32_t enqueue(trt::TensorDesc const* in, trt::TensorDesc const* out, void const* const* inputs,
+                  void* const* outputs, void* workspace, cudaStream_t stream) noexcept override {
+    return status([&] {
+      // Only onShapeChange tells how many tensors there are.
+      require(!call_.out.empty(), "was enqueued without valid shapes");
+      describe(call_.in, in, call_.in.size());
+      describe(call_.out, out, call_.out.size());
+      for (size_t i = 0; i < call_.in.size(); ++i) call_.in[i].data = const_cast<void*>(inputs[i]);
+      for (size_t i = 0; i < call_.out.size(); ++i) call_.out[i].data = outputs[i];
+      call_.workspace = workspace;
+      call_.stream = stream;
+      cudaGetLastError();  // an earlier failure has been reported already
+      op().run(call_);
+      checkCuda(cudaGetLastError());
+    });
+  }
+
+ private:
+  Op const& op() const { return *state_->op; }
+
+  template <typename Action>
+  int32_t status(Action&& action) const noexcept {
+    return guarded(getPluginName(), -1, [&] { return action(), 0; });
+  }
+
+  Signature signature(int inputs, int outputs) const {
+    Signature ports(inputs);
+    op().signature(ports);
+    ports.checkCounts(outputs);
+    return ports;
+  }
+
+  template <typename Desc>
+  Call checkedCall(Desc const* in, int inputs, Desc const* out, int outputs) const {
+    Signature const ports = signature(inputs, outputs);
+    Call call;
+    describe(call.in, in, inputs);
+    describe(call.out, out, outputs);
+    std::vector<DataType> types;
+    for (Tensor const& tensor : call.in) types.push_back(tensor.type);
+    for (Tensor const& tensor : call.out) types.push_back(tensor.type);
+    for (int index = 0; index < inputs; ++index) ports.checkRank(index, call.in[index].rank());
+    for (int index = 0; index < inputs + outputs; ++index) ports.checkType(index, types.data());
+    return call;
+  }
+
+  trt::Creator const& creator_;
+  std::shared_ptr<State const> state_;
+  Call call_;
+};
+
+}  // namespace
+
+OpCreator::OpCreator(char const* name, OpFactory factory) : name_(name), factory_(factory) {
+  auto const op = factory();
+  Fields fields;
+  op->fields(fields);
+  fields_ = fields.declared();
+  collection_ = collect(fields_);
+}
+
+trt::Plugin* OpCreator::createPlugin(char const*, trt::FieldCollection const* given,
+                                     trt::Phase phase) noexcept {
+  return guarded<trt::Plugin*>(name_, nullptr, [&] {
+    return new OpPlugin(
+        *this, std::make_shared<State>(factory_(), given ? *given : trt::FieldCollection{}, phase));
+  });
+}
+
+}  // namespace onnx2trt_plugins
