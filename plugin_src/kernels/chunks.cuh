@@ -1,0 +1,51 @@
+// 16-byte accesses to tensors that may start at any address.
+#pragma once
+
+#include <cstdint>
+
+namespace onnx2trt_plugins {
+
+constexpr int kChunkBytes = 16;
+
+// How far `pointer` lies past a 16-byte boundary.
+__host__ __device__ inline uint32_t misalignment(const void* pointer) {
+  return reinterpret_cast<uintptr_t>(pointer) % kChunkBytes;
+}
+
+// 16 bytes from any address. Loading and realigning are apart so that several loads can be in
+// flight. It reads the whole of each aligned chunk that it touches: the caller keeps those in bounds.
+struct UnalignedChunk {
+  uint4 low, high;
+  uint32_t skip;
+
+  __device__ void load(const void* address) {
+    skip = misalignment(address);
+    const auto* aligned = reinterpret_cast<const uint4*>(static_cast<const char*>(address) - skip);
+    low = __ldg(aligned);
+    if (skip != 0) high = __ldg(aligned + 1);
+  }
+
+  __device__ uint4 value() const {
+    uint32_t w[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+    for (int i = 0; i < 6; ++i) w[i] = skip & 8 ? w[i + 2] : w[i];
+#pragma unroll
+    for (int i = 0; i < 5; ++i) w[i] = skip & 4 ? w[i + 1] : w[i];
+    const uint32_t bits = skip * 8;  // the funnel shift takes this modulo 32
+    return {__funnelshift_r(w[0], w[1], bits), __funnelshift_r(w[1], w[2], bits),
+            __funnelshift_r(w[2], w[3], bits), __funnelshift_r(w[3], w[4], bits)};
+  }
+};
+
+// Calls `body` with a zero of the unsigned type that is `bytes` wide: 1, 2, 4 or 8.
+template <typename Body>
+auto withWidth(int bytes, Body body) {
+  switch (bytes) {
+    case 1: return body(uint8_t{});
+    case 2: return body(uint16_t{});
+    case 4: return body(uint32_t{});
+    default: return body(uint64_t{});
+  }
+}
+
+}  // namespace onnx2trt_plugins

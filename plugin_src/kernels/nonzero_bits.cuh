@@ -1,0 +1,68 @@
+// Reads a tensor 16 bytes at a time, as one bit for each non-zero element.
+#pragma once
+
+#include "kernels/chunks.cuh"
+
+namespace onnx2trt_plugins {
+
+// Positions count from the 16-byte boundary at or before the first element, so that every chunk is
+// aligned whatever the pointer. T is the unsigned type of the element's width.
+template <typename T>
+struct NonZeroBits {
+  static constexpr uint32_t kPerChunk = kChunkBytes / sizeof(T);
+
+  const T* origin;
+  uint32_t first, end;  // the tensor's positions
+  uint32_t significant;  // the bits of an element's top word that count: all but float signs
+
+  NonZeroBits(const void* input, int64_t elements, bool floating) {
+    first = misalignment(input) / sizeof(T);
+    end = first + static_cast<uint32_t>(elements);
+    origin = static_cast<const T*>(input) - first;
+    significant = floating ? ~kSigns : ~0u;
+  }
+
+  __device__ bool at(uint32_t position) const {
+    if (position < first || position >= end) return false;
+    const T element = origin[position];
+    return (significant == ~0u ? element : static_cast<T>(element << 1)) != 0;
+  }
+
+  // Whether all of `count` positions from `position` lie inside the tensor.
+  __device__ bool covers(uint32_t position, uint32_t count) const {
+    return position >= first && position + count <= end;
+  }
+
+  __device__ const uint4* chunkAt(uint32_t position) const {
+    return reinterpret_cast<const uint4*>(origin + position);
+  }
+
+  __device__ uint32_t bits(uint4 chunk) const {
+    if constexpr (sizeof(T) == 8) {
+      return (((chunk.y & significant) | chunk.x) != 0) |
+             (((chunk.w & significant) | chunk.z) != 0) << 1;
+    } else {
+      constexpr int kPerWord = 4 / sizeof(T);
+      return wordBits(chunk.x) | wordBits(chunk.y) << kPerWord | wordBits(chunk.z) << 2 * kPerWord |
+             wordBits(chunk.w) << 3 * kPerWord;
+    }
+  }
+
+ private:
+  static constexpr uint32_t kSigns = sizeof(T) == 1   ? 0x80808080u
+                                     : sizeof(T) == 2 ? 0x80008000u
+                                                      : 0x80000000u;
+
+  __device__ uint32_t wordBits(uint32_t word) const {
+    if constexpr (sizeof(T) == 4) {
+      return (word & significant) != 0;
+    } else {
+      // The add carries into an element's top bit if any lower bit is set; the multiply gathers
+      // the top bits.
+      const uint32_t tops = (((word & ~kSigns) + ~kSigns) | (word & significant)) & kSigns;
+      return sizeof(T) == 1 ? tops * 0x00204081u >> 28 : tops * 0x8001u >> 30;
+    }
+  }
+};
+
+}  // namespace onnx2trt_plugins

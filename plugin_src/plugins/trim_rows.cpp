@@ -1,0 +1,54 @@
+#include "base/op.h"
+#include "kernels/trim.h"
+
+namespace onnx2trt_plugins {
+namespace {
+
+struct TrimRows : Op {
+  std::vector<int> axes;
+
+  void fields(Fields& fields) override { fields.required("axes", axes); }
+
+  void check() const override {
+    require(!axes.empty(), "axes needs one entry for each tensor");
+    for (int axis : axes) checkedAxis(axis, kMaxRank);
+  }
+
+  void signature(Signature& signature) const override {
+    signature.input("count", kInt32);
+    for (size_t i = 1; i <= axes.size(); ++i) {
+      signature.input("x", kAnyType | kFloat8);
+      signature.output("y", sameAs(i));
+    }
+    signature.output("size", kInt32);
+  }
+
+  Shapes outputShapes(ShapeCall const& call) const override {
+    Shapes shapes(call.in.begin() + 1, call.in.end());
+    Dim const rows = shapes[0][axes[0]];
+    Dim const kept = call.sizeTensor(axes.size(), ceilDiv(rows, 2), rows);
+    for (size_t i = 0; i < axes.size(); ++i) shapes[i][axes[i]] = kept;
+    shapes.emplace_back();
+    return shapes;
+  }
+
+  void run(Call const& call) const override {
+    require(call.in[0].size() == 1, "count must have one element");
+    int const rows = call.in[1].dim32(axes[0]);
+    std::vector<TrimTensor> tensors;
+    for (size_t i = 0; i < axes.size(); ++i) {
+      Tensor const& x = call.in[i + 1];
+      int const axis = checkedAxis(axes[i], x.rank());
+      require(x.dim(axis) == rows, "tensors of ", rows, " and ", x.dim(axis), " rows were given");
+      tensors.push_back(
+          {x.data, call.out[i].data, x.size(0, axis), x.size(axis + 1) * x.elementSize()});
+    }
+    checkCuda(trimRows(tensors, rows, call.in[0].as<int32_t const>(), call.out.back().as<int32_t>(),
+                       call.stream));
+  }
+};
+
+REGISTER_OP(TrimRows);
+
+}  // namespace
+}  // namespace onnx2trt_plugins
