@@ -1,9 +1,18 @@
 """Our ops: for each, its attributes and its meaning as an ONNX function."""
 
 from onnx2trt_plugins.model.graph import Node
+from onnx2trt_plugins.ops.anchor_decode import AnchorDecode
 from onnx2trt_plugins.ops.base import Op
+from onnx2trt_plugins.ops.box_detections import BoxDetections
+from onnx2trt_plugins.ops.box_nms import BoxNms
+from onnx2trt_plugins.ops.heatmap_keypoints import HeatmapKeypoints
+from onnx2trt_plugins.ops.large_top_k import LargeTopK
 from onnx2trt_plugins.ops.nonzero import OrderedNonZero
 from onnx2trt_plugins.ops.pad import DynamicPad
+from onnx2trt_plugins.ops.paste_masks import PasteMasks
+from onnx2trt_plugins.ops.region_proposals import RegionProposals
+from onnx2trt_plugins.ops.roi_align import PyramidRoiAlign
+from onnx2trt_plugins.ops.top_k_decode import TopKDecode
 from onnx2trt_plugins.ops.trim import TrimRows
 
 OPS: dict[str, type[Op]] = {
@@ -11,6 +20,15 @@ OPS: dict[str, type[Op]] = {
     for op in (
         OrderedNonZero,
         DynamicPad,
+        AnchorDecode,
+        TopKDecode,
+        BoxNms,
+        RegionProposals,
+        BoxDetections,
+        LargeTopK,
+        PyramidRoiAlign,
+        PasteMasks,
+        HeatmapKeypoints,
         TrimRows,
     )
 }

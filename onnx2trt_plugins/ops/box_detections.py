@@ -1,0 +1,105 @@
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnx2trt_plugins.model.builder import Builder
+from onnx2trt_plugins.model.graph import Tensor
+from onnx2trt_plugins.ops.decoding import Rows, activate
+from onnx2trt_plugins.ops.ranking import (
+    INT32_MAX,
+    below_count,
+    both,
+    count_up,
+    dim,
+    rank_key,
+    require,
+    require_choice,
+    require_range,
+    shaped,
+    take,
+    take_boxes,
+)
+from onnx2trt_plugins.ops.suppression import Candidates, Suppression
+
+
+@dataclass(frozen=True)
+class BoxDetections(Suppression):
+    """A detector's last stage: class scores, decode, clip, filters, NMS by class, the best few.
+
+    Inputs: those of RegionProposals, with C scores a row, then the count. In the `rows` layout
+    the anchors may be each image's proposals, and a row may have four deltas for each class, with
+    or without the background.
+    Outputs, best first and zero in unused slots, for D = `max_detections`: fp32 boxes `[N, D, 4]`,
+    fp32 scores `[N, D]`, int32 labels `[N, D]` (the score's column), int32 rows `[N, D]` (counted
+    through the levels), and the int32 count `[N]`.
+    """
+
+    max_detections: int = 100
+    """The number of slots."""
+    background: str = "none"
+    """The score column that is no class: `first` or `last`."""
+    select: str = "pairs"
+    """What `pre_n` and `merged_n` count: `pairs` of row and class that pass `score_test`, or
+    `rows`, ranked by their best class."""
+    count_input: bool = False
+    """Take the int32 number of valid rows, for each image or one for all. Needs one level."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, "max_detections", 1)
+        require_choice(self, "activation", "none", "sigmoid", "softmax")
+        require_choice(self, "background", "none", "first", "last")
+        require_choice(self, "select", "pairs", "rows")
+        require(self.activation != "softmax" or self.layout == "rows", "softmax needs layout rows")
+        require(self.levels == 1 or not self.count_input, "count_input needs a single level")
+
+    def input_names(self) -> list[str]:
+        return super().input_names() + ["count"] * self.count_input
+
+    def body(self, b: Builder, *inputs: Tensor) -> Sequence[Tensor]:
+        rows = self.read(b, inputs)
+        first, end = int(self.background == "first"), -1 if self.background == "last" else INT32_MAX
+        scores = b.Slice(activate(b, self.activation, rows.scores), [first], [end], [2])
+        classes = dim(b, scores, 2)
+        count = inputs[-1] if self.count_input else None
+        index = self._pairs(b, rows, scores, count)
+        row, column = b.Div(index, b.Max(classes, 1)), b.Mod(index, b.Max(classes, 1))
+        labels = b.Add(column, first)
+        own = b.Where(b.Equal(rows.groups, classes), column, b.Mod(labels, b.Max(rows.groups, 1)))
+        boxes = take_boxes(b, rows.boxes, b.Add(b.Mul(row, rows.groups), own))
+        scores = take(b, _flat(b, scores), index)
+        passed = both(b, self.high_enough(b, scores), self.large_enough(b, boxes, rows.image_info))
+        if count is not None:
+            passed = both(b, passed, below_count(b, row, count))
+        items = Candidates(boxes, scores, labels, dim(b, rows.scores, 2), passed)
+        carried = [b.Cast(x, to=np.int32) for x in (labels, row)]
+        return self.suppress(b, items, self.max_detections, carried)
+
+    def _pairs(self, b: Builder, rows: Rows, scores: Tensor, count: Tensor | None) -> Tensor:
+        """The selected pairs of row and class, as flat indices into the scores."""
+        classes, present = dim(b, scores, 2), None
+        if count is not None:
+            present = b.Unsqueeze(below_count(b, count_up(b, rows.sizes), count), [2])
+        if self.select == "pairs":
+            key = rank_key(b, scores, both(b, self.high_enough(b, scores), present))
+            return self.shortlist(b, _flat(b, key), b.Mul(rows.sizes, classes))
+        key = b.ReduceMax(rank_key(b, scores, present), [2], keepdims=0)
+        chosen = b.Unsqueeze(self.shortlist(b, key, rows.sizes), [2])
+        return _flat(b, b.Add(b.Mul(chosen, classes), count_up(b, classes)))
+
+    def on_padded_rows(
+        self, b: Builder, inputs: Sequence[Tensor], axes: Mapping[int, int], count: Tensor
+    ) -> Sequence[tuple[Tensor, int | None]] | None:
+        if axes != self.row_axes(b, inputs):
+            return None
+        if self.count_input:
+            *inputs, own = inputs
+            count = b.Min(own, count)
+        return [(x, None) for x in replace(self, count_input=True).add(b, *inputs, count)]
+
+
+def _flat(b: Builder, x: Tensor) -> Tensor:
+    return shaped(b, x, dim(b, x, 0), b.Mul(dim(b, x, 1), dim(b, x, 2)))

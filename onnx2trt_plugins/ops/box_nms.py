@@ -1,0 +1,132 @@
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnx2trt_plugins.model.builder import Builder
+from onnx2trt_plugins.model.graph import Tensor
+from onnx2trt_plugins.ops.base import Op
+from onnx2trt_plugins.ops.ranking import (
+    INT32_MAX,
+    TESTS,
+    append,
+    below_count,
+    best,
+    both,
+    compare,
+    count_up,
+    dim,
+    nms_in_order,
+    rank_key,
+    require,
+    require_choice,
+    require_range,
+    shaped,
+)
+
+
+@dataclass(frozen=True)
+class BoxNms(Op):
+    """ONNX's NonMaxSuppression, for any number of boxes. A NaN score ranks highest.
+
+    Inputs: boxes `[N, B, 4]` and scores `[N, C, B]`, both fp32 or both fp16, then those that the
+    `_input` attributes announce, in their order.
+    Outputs: the indices `[K, 3]` as image, class and box, ordered by image, class and score; and K
+    as a 0-D int32 size tensor.
+    """
+
+    center_point_box: bool = False
+    """Boxes are `cx, cy, w, h`, and not two opposite corners."""
+    max_per_class: int = INT32_MAX
+    """The most that is kept for one image and class."""
+    iou_threshold: float = 0.5
+    """A box is dropped when its IoU with a better, kept one is above this."""
+    score_test: str = "none"
+    """How a score must compare with `score_threshold`: `gt`, as in ONNX, or `ge`."""
+    score_threshold: float = 0.0
+    """The threshold of `score_test`."""
+    max_input: bool = False
+    """Take an int64 that lowers `max_per_class`."""
+    iou_input: bool = False
+    """Take `iou_threshold` as an fp32 tensor."""
+    score_input: bool = False
+    """Take `score_threshold` as an fp32 tensor."""
+    count_input: bool = False
+    """Take the int32 number of valid boxes, for each image or one for all."""
+    int32_indices: bool = False
+    """Give int32 in place of int64."""
+    class_column: bool = True
+    """Without it, the indices are `[K, 2]`: image and box."""
+    padded: bool = False
+    """Give `N * C * min(max_per_class, B)` rows, unused ones 0, and K as a plain tensor."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "max_per_class", 0)
+        require_range(self, "iou_threshold", 0, 1)
+        require_choice(self, "score_test", *TESTS)
+        require(self.score_test != "none" or not self.score_input, "score_input needs a score_test")
+
+    def body(self, b: Builder, *inputs: Tensor) -> Sequence[Tensor]:
+        given = self._sort_inputs(b, inputs)
+        boxes, scores = (b.cast(x, np.float32) for x in inputs[:2])
+        limit, iou, threshold = (
+            b.Reshape(given[name], [1]) if name in given else b.tensor([value])
+            for name, value in (
+                ("max", self.max_per_class),
+                ("iou", self.iou_threshold),
+                ("score", self.score_threshold),
+            )
+        )
+        positions = count_up(b, dim(b, scores, 2))
+        present = compare(b, self.score_test, scores, threshold)
+        if self.count_input:
+            present = both(b, present, b.Unsqueeze(below_count(b, positions, given["count"]), [1]))
+        order = best(b, rank_key(b, scores))
+        place = b.ScatterElements(order, order, b.Expand(positions, b.Shape(order)), axis=2)
+        if self.max_input:
+            limit = b.Clip(limit, 0, self.max_per_class)
+        if self.iou_input:
+            iou = b.Clip(iou, 0.0, 1.0)
+        form = int(self.center_point_box)
+        indices = nms_in_order(b, boxes, place, present, limit, iou, center_point_box=form)
+        return self._outputs(b, indices, scores)
+
+    def on_padded_rows(
+        self, b: Builder, inputs: Sequence[Tensor], axes: Mapping[int, int], count: Tensor
+    ) -> Sequence[tuple[Tensor, int | None]] | None:
+        if axes != {0: 1, 1: 2}:
+            return None
+        if self.count_input:
+            *inputs, own = inputs
+            count = b.Min(own, count)
+        return [(x, None) for x in replace(self, count_input=True).add(b, *inputs, count)]
+
+    def _outputs(self, b: Builder, indices: Tensor, scores: Tensor) -> Sequence[Tensor]:
+        count = dim(b, indices, 0)
+        if self.padded:
+            runs = b.Mul(dim(b, scores, 0), dim(b, scores, 1))
+            slots = b.Mul(runs, b.Min(dim(b, scores, 2), [self.max_per_class]))
+            indices = shaped(b, append(b, indices, b.Sub(slots, count), axis=0), slots, 3)
+        if not self.class_column:
+            indices = b.Gather(indices, [0, 2], axis=1)
+        if self.int32_indices:
+            indices = b.Cast(indices, to=np.int32)
+        return indices, b.Cast(b.Squeeze(count, [0]), to=np.int32)
+
+    def _sort_inputs(self, b: Builder, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+        types = {"max": np.int64, "iou": np.float32, "score": np.float32, "count": np.int32}
+        names = [name for name in types if getattr(self, f"{name}_input")]
+        listed = ", ".join(["boxes", "scores", *names])
+        require(len(inputs) == 2 + len(names), f"this BoxNms takes the inputs {listed}")
+        require(
+            {(b.dtype(x).name, b.rank(x)) for x in inputs[:2]}
+            in ({("float32", 3)}, {("float16", 3)}),
+            "the boxes and scores of BoxNms must have rank 3, and both be float32 or both float16",
+        )
+        given = dict(zip(names, inputs[2:], strict=True))
+        for name, tensor in given.items():
+            dtype = np.dtype(types[name])
+            require(b.dtype(tensor) == dtype, f"the {name} input of BoxNms must be {dtype}")
+        return given

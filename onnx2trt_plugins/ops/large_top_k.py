@@ -1,0 +1,47 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnx2trt_plugins.model.builder import Builder
+from onnx2trt_plugins.model.graph import Tensor
+from onnx2trt_plugins.ops.base import Op
+from onnx2trt_plugins.ops.ranking import (
+    INT32_MAX,
+    best,
+    rank_key,
+    require,
+    require_range,
+)
+
+TYPES = ("float32", "float16", "int32", "int64")
+
+
+@dataclass(frozen=True)
+class LargeTopK(Op):
+    """TopK along the last axis, for any K. NaN ranks highest; on a tie the lower index wins.
+
+    Input: `[..., n]`, fp32, fp16, int32 or int64.
+    Outputs, sorted: the values and their int64 indices, both `[..., min(k, n)]`.
+    """
+
+    k: int = INT32_MAX
+    """The most that is selected."""
+    largest: bool = True
+    """Select the largest, or else the smallest."""
+
+    def __post_init__(self) -> None:
+        require_range(self, "k", 0)
+
+    def body(self, b: Builder, *inputs: Tensor) -> Sequence[Tensor]:
+        require(
+            len(inputs) == 1 and b.rank(inputs[0]), "LargeTopK takes one tensor of rank 1 or more"
+        )
+        (x,) = inputs
+        dtype = b.dtype(x).name
+        require(dtype in TYPES, f"LargeTopK takes {', '.join(TYPES)}, not {dtype}")
+        key = b.cast(x, np.int64) if "int" in dtype else rank_key(b, b.cast(x, np.float32))
+        indices = best(b, key, self.k, self.largest)
+        return b.GatherElements(x, indices, axis=-1), indices
