@@ -1,0 +1,17 @@
+import os
+
+import pytest
+
+from onnx2trt_plugins.compare import host
+
+# `make sanitize` sets this: compute-sanitizer sees more when buffers have no guards.
+if os.environ.get("ONNX2TRT_PLUGINS_SANITIZE"):
+    host.DeviceRun.guard_bytes = 0
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _needs_gpu():
+    if reason := host.cuda.unavailable():
+        if os.environ.get("ONNX2TRT_PLUGINS_REQUIRE_GPU"):
+            pytest.fail(reason)
+        pytest.skip(reason)
