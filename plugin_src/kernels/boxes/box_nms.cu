@@ -1,0 +1,146 @@
+#include "kernels/boxes/box_nms.h"
+
+#include "kernels/boxes/nms.cuh"
+#include "kernels/boxes/scores.cuh"
+
+namespace onnx2trt_plugins {
+namespace {
+
+// The boxes kept in each class of each image, before they are packed.
+struct KeptBoxes {
+  NmsScratch scratch;
+  int32_t* counts;
+  unsigned* indices;
+
+  KeptBoxes(Workspace& workspace, const BoxNmsProblem& problem) {
+    const int64_t segments = problem.images * problem.classes;
+    scratch = NmsScratch::carve(workspace, segments, problem.length, problem.maxPerClass);
+    counts = workspace.take<int32_t>(segments);
+    indices = workspace.take<unsigned>(segments * scratch.keptEach);
+  }
+};
+
+__device__ void storeRow(const BoxNmsProblem& problem, size_t row, unsigned image, unsigned label,
+                         unsigned box) {
+  const auto store = [&](auto* out) {
+    out += row * (2 + problem.classColumn);
+    *out++ = image;
+    if (problem.classColumn) *out++ = label;
+    *out = box;
+  };
+  if (problem.int32Indices) store(static_cast<int32_t*>(problem.indices));
+  else store(static_cast<int64_t*>(problem.indices));
+}
+
+// A Job (see nms.cuh) with a segment for each class of each image.
+struct SuppressClasses : KeptBoxes {
+  int64_t segments;
+  Scores scores;
+  BoxNmsProblem problem;
+
+  struct Segment {
+    const SuppressClasses& job;
+    unsigned number, image;
+    Scores source;
+    Range<unsigned> ordinals;
+    bool filtered;
+    unsigned limit, groupLimit;
+    float threshold;
+
+    __device__ Candidate candidate(unsigned index) const {
+      const BoxNmsProblem& problem = job.problem;
+      const Box box = loadBox(problem.boxes, problem.half, image * problem.length + index);
+      if (!problem.centerAndSize) return {withOrderedCorners(box), 0};
+      const float halfWidth = __fmul_rn(box.x2, 0.5f), halfHeight = __fmul_rn(box.y2, 0.5f);
+      return {{box.x1 - halfWidth, box.y1 - halfHeight, box.x1 + halfWidth, box.y1 + halfHeight}, 0};
+    }
+
+    __device__ void finish(const Team& team, const Key64* kept, unsigned count) const {
+      if (team.thread() == 0) (job.packed() ? *job.problem.count : job.counts[number]) = count;
+      for (unsigned slot = team.thread(); slot < count; slot += team.threads()) {
+        const unsigned index = source.format.index(kept[slot]);
+        if (job.packed()) storeRow(job.problem, slot, 0, 0, index);
+        else job.indices[size_t{number} * job.scratch.keptEach + slot] = index;
+      }
+    }
+  };
+
+  // Whether NMS can write the result itself.
+  __host__ __device__ bool packed() const { return segments == 1 && !problem.padded; }
+
+  __device__ Segment segment(unsigned number) const {
+    const unsigned image = number / unsigned(problem.classes);
+    Scores source = scores.advanced(size_t{number} * scores.length);
+    source.length = existingRows(problem.rowCounts, image, scores.length);
+    int64_t limit = scratch.keptEach;
+    if (problem.maxPerClassInput) limit = min(max(*problem.maxPerClassInput, int64_t{0}), limit);
+    const float iou = problem.iouThresholdInput ? *problem.iouThresholdInput : problem.iouThreshold;
+    const float least = problem.scoreThresholdInput ? *problem.scoreThresholdInput : problem.scoreThreshold;
+    return {*this,
+            number,
+            image,
+            source,
+            passingOrdinals(problem.scoreTest, least),
+            problem.scoreTest != Test::kNone && least > 0,
+            unsigned(limit),
+            unsigned(limit),
+            iou < 0 ? 0 : iou};
+  }
+};
+
+constexpr int kPackThreads = 256, kMaxPackBlocks = 256;
+
+// Each block packs a run of segments, and first adds up the counts before them for itself.
+// With few segments, the grid's y axis shares each among several blocks.
+__global__ void __launch_bounds__(kPackThreads)
+    packRows(const __grid_constant__ SuppressClasses job, unsigned segmentsEach) {
+  const unsigned segments = job.segments, each = job.scratch.keptEach;
+  const unsigned first = blockIdx.x * segmentsEach, end = min(first + segmentsEach, segments);
+  unsigned before = 0, all = 0;
+#pragma unroll 4
+  for (unsigned number = threadIdx.x; number < segments; number += kPackThreads) {
+    const unsigned count = job.counts[number];
+    all += count;
+    if (number < first) before += count;
+  }
+  unsigned row = blockPrefix(before).total;
+  const unsigned total = blockPrefix(all).total;
+  if (first == 0 && blockIdx.y == 0 && threadIdx.x == 0) *job.problem.count = total;
+
+  const unsigned thread = blockIdx.y * kPackThreads + threadIdx.x, threads = gridDim.y * kPackThreads;
+  const unsigned classes = job.problem.classes;
+  for (unsigned number = first; number < end; ++number) {
+    const unsigned count = job.counts[number];
+    for (unsigned slot = thread; slot < count; slot += threads)
+      storeRow(job.problem, row + slot, number / classes, number % classes,
+               job.indices[size_t{number} * each + slot]);
+    row += count;
+  }
+  if (!job.problem.padded) return;
+  for (unsigned unused = max(first * each, total) + thread; unused < end * each; unused += threads)
+    storeRow(job.problem, unused, 0, 0, 0);
+}
+
+}  // namespace
+
+size_t boxNmsWorkspaceBytes(const BoxNmsProblem& problem) {
+  return workspaceBytes<KeptBoxes>(problem);
+}
+
+void boxNms(const BoxNmsProblem& problem, void* memory, cudaStream_t stream) {
+  Workspace workspace(memory);
+  const SuppressClasses job{{workspace, problem},
+                            problem.images * problem.classes,
+                            scoresAt(problem.scores, floatEncoding(problem.half), problem.length),
+                            problem};
+  if (job.segments == 0 || job.scratch.keptEach == 0)
+    return checkCuda(cudaMemsetAsync(problem.count, 0, sizeof(int32_t), stream));
+  launchNms(job, problem.length, stream);
+  if (job.packed()) return;
+  const unsigned segmentsEach = (job.segments - 1) / kMaxPackBlocks + 1;
+  const unsigned runs = (job.segments - 1) / segmentsEach + 1;
+  const unsigned sharers = std::min((job.scratch.keptEach - 1) / kPackThreads + 1, kMaxPackBlocks / runs);
+  packRows<<<dim3(runs, sharers), kPackThreads, 0, stream>>>(job, segmentsEach);
+}
+
+}  // namespace onnx2trt_plugins

@@ -1,0 +1,41 @@
+// ONNX NonMaxSuppression.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+
+#include "kernels/boxes/box.h"
+
+namespace onnx2trt_plugins {
+
+struct BoxNmsProblem {
+  void const* boxes;   // [images, length, 4]
+  void const* scores;  // [images, classes, length]
+  bool half;
+  int64_t images, classes, length;
+  bool centerAndSize;
+  int maxPerClass;
+  float iouThreshold;
+  Test scoreTest;
+  float scoreThreshold;
+
+  // On the device, or null. The first lowers its setting; the others replace theirs.
+  int64_t const* maxPerClassInput;
+  float const* iouThresholdInput;
+  float const* scoreThresholdInput;
+  RowCounts rowCounts;
+
+  bool int32Indices;
+  bool classColumn;
+  bool padded;  // zeroes the rows from `count` up to the bound
+  void* indices;
+  int32_t* count;
+};
+
+size_t boxNmsWorkspaceBytes(BoxNmsProblem const& problem);
+
+// The workspace may hold anything.
+void boxNms(BoxNmsProblem const& problem, void* workspace, cudaStream_t stream);
+
+}  // namespace onnx2trt_plugins

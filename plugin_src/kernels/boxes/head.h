@@ -1,0 +1,136 @@
+// A detection head: scores and box deltas on one or more levels, and how to read them.
+// The Python ops' function bodies define what each setting means.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cmath>
+#include <cstddef>
+
+#include "kernels/boxes/box.h"
+
+namespace onnx2trt_plugins {
+
+constexpr int kMaxLevels = 8;
+constexpr int kMaxBaseAnchors = 128;  // over all levels; they travel as kernel parameters
+
+enum class Layout { kPlanar, kInterleaved, kRows };
+enum class AnchorOrder { kCellFirst, kAnchorFirst };
+enum class AnchorFormat { kCorners, kMidpoint, kCenterSize };
+enum class Coding { kCenterSize, kDistances, kNone };
+enum class Clip { kNone, kImage, kUnit };
+
+struct ImageInfo {
+  float height = 0, width = 0, scale = 1;
+};
+
+// From deltas to a clipped box, and the test of its size.
+struct Decoding {
+  Layout layout = Layout::kPlanar;
+  AnchorOrder anchorOrder = AnchorOrder::kCellFirst;
+  AnchorFormat anchorFormat = AnchorFormat::kCorners;
+  Coding coding = Coding::kCenterSize;
+  Clip clip = Clip::kNone;
+  Test sizeTest = Test::kNone;
+  float gridOffset = 0;
+  float weights[4] = {1, 1, 1, 1}, stds[4] = {1, 1, 1, 1}, means[4] = {};
+  float clampLow = -INFINITY, clampHigh = INFINITY;
+  float minSize = 0;
+  bool anchorPlusOne = false, cornerMinusOne = false, clipMinusOne = false;
+  bool scaleMinSize = false, sizePlusOne = false, centerInside = false;
+
+  bool filtersSize() const { return sizeTest != Test::kNone || centerInside; }
+};
+
+// In the rows layout a level is one line of cells with one anchor each.
+struct Level {
+  void const* scores = nullptr;
+  void const* deltas = nullptr;
+  float const* anchors = nullptr;  // a box for each row, if there are no base anchors
+  bool anchorsPerImage = false;
+  int64_t anchorsPerCell = 1, height = 1, width = 0;
+  float strideY = 0, strideX = 0;
+
+  int64_t cells() const { return height * width; }
+  int64_t rows() const { return anchorsPerCell * cells(); }
+};
+
+// The tensors that all levels share. Each may be null.
+struct SharedInputs {
+  float const* strides = nullptr;    // in place of the levels' own
+  float const* imageInfo = nullptr;  // in place of `image`
+  int imageInfoColumns = 0;
+  bool imageInfoPerImage = false;
+  ImageInfo image;
+  RowCounts rowCounts;
+};
+
+struct Head {
+  Decoding decoding;
+  SharedInputs shared;
+  int64_t images = 0;
+  int64_t classes = 1;
+  int64_t deltaGroups = 1;  // 1, classes, or classes without the background
+  int64_t background = -1;  // the class that is never a candidate
+  bool half = false;
+  int levelCount = 1;
+  Level levels[kMaxLevels];
+  float const* baseAnchors = nullptr;  // on the host; `anchorsPerCell` boxes for each level
+
+  int64_t rows() const {
+    int64_t total = 0;
+    for (int level = 0; level < levelCount; ++level) total += levels[level].rows();
+    return total;
+  }
+};
+
+enum class Activation { kNone, kSigmoid, kSoftmax };
+
+// Which candidates go on to NMS, and in which order.
+struct Shortlisting {
+  Activation activation = Activation::kNone;
+  Test scoreTest = Test::kNone;
+  float scoreThreshold = 0;
+  int perLevel = 0, merged = 0;  // how many each selection keeps; 0 skips it
+  bool rankLogits = false;
+  bool wholeRows = false;  // selects rows by their best class, not pairs of a row and a class
+  bool scoreTestFirst = false, sizeTestFirst = false;  // before selecting, and not only after
+
+  bool selects() const { return perLevel > 0 || merged > 0; }
+};
+
+enum class Grouping { kNone, kOffsets, kSeparate };
+
+struct GroupedNms {
+  float iouThreshold = 0.5f;
+  Grouping grouping = Grouping::kOffsets;
+  bool groupsAreLevels = false;  // else classes
+  float groupStep = 0;           // 0: the largest coordinate plus one
+  int maxPerGroup = 0;           // 0: no limit
+  bool plusOne = false;
+  int slots = 0;  // of each image
+};
+
+struct Detections {
+  float* boxes;
+  float* scores;
+  int32_t* counts;
+  int32_t* labels = nullptr;  // with `rows`, or neither
+  int32_t* rows = nullptr;
+};
+
+// None of these allocates or synchronizes, and a workspace may hold anything.
+
+// `scores` may be null.
+void decodeAnchors(Head const& head, float* boxes, float* scores, cudaStream_t stream);
+
+size_t topKDecodeWorkspaceBytes(Head const& head, Shortlisting const& shortlisting);
+void topKDecode(Head const& head, Shortlisting const& shortlisting, float* scores, float* boxes,
+                void* workspace, cudaStream_t stream);
+
+size_t detectWorkspaceBytes(Head const& head, Shortlisting const& shortlisting,
+                            GroupedNms const& nms);
+void detect(Head const& head, Shortlisting const& shortlisting, GroupedNms const& nms,
+            Detections const& detections, void* workspace, cudaStream_t stream);
+
+}  // namespace onnx2trt_plugins

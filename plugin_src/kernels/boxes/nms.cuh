@@ -1,0 +1,266 @@
+// Greedy NMS of many segments in one launch, for any number of boxes.
+//
+// A team selects and sorts a chunk of the best candidates. It settles the first tile of those that
+// are alive, marks all that the newly kept ones suppress, and goes on to the next tile. Only if the
+// chunk runs out before enough are kept does it select another.
+//
+// A Job has `segments`, `scratch`, and Segment segment(number), with members
+//   `source`, `ordinals` (the range that takes part), `filtered` (whether few are likely to),
+//   `limit`, `groupLimit`, `threshold`, Candidate candidate(index), and
+//   finish(team, keptKeys, count), which the whole team calls.
+#pragma once
+
+#include "kernels/boxes/nms_tile.cuh"
+#include "kernels/ranking/select.cuh"
+#include "kernels/ranking/sort.cuh"
+#include "base/workspace.h"
+
+namespace onnx2trt_plugins {
+
+struct CandidateList {
+  Box* boxes;
+  int* groups;
+  Key64* keys;
+
+  static CandidateList carve(Workspace& workspace, int64_t size) {
+    return {workspace.take<Box>(size), workspace.take<int>(size), workspace.take<Key64>(size)};
+  }
+  __device__ CandidateList advanced(size_t by) const { return {boxes + by, groups + by, keys + by}; }
+  __device__ Candidate get(unsigned place) const { return {boxes[place], groups[place]}; }
+  __device__ void set(unsigned place, const Candidate& candidate, Key64 key) const {
+    boxes[place] = candidate.box;
+    groups[place] = candidate.group;
+    keys[place] = key;
+  }
+};
+
+// Apart from the kept boxes, its size is bounded whatever the input's.
+struct NmsScratch {
+  static constexpr int64_t kLargestChunk = 32 * kMaxThreads;
+  static constexpr int64_t kPoolCandidates = 1 << 20;
+  static constexpr int64_t kPoolOverlapWords = 2 << 20;
+
+  TeamBoard* boards;
+  Key64* unsorted;
+  CandidateList chunk;
+  unsigned* dead;  // a bit for each of the chunk
+  unsigned* overlaps;
+  CandidateList kept;
+  unsigned pool;
+  unsigned keptEach;
+  unsigned chunkEach;
+  unsigned tileEach;
+
+  // Never takes more for a smaller problem, as the workspace is sized for the largest shapes.
+  static NmsScratch carve(Workspace& workspace, int64_t segments, int64_t length, int64_t limit) {
+    const int64_t teams = std::min<int64_t>(segments, kMaxTeams);
+    const int64_t chunk = 32 * wordsFor(std::clamp<int64_t>(length, 1, kLargestChunk));
+    const int64_t tile = std::min<int64_t>(chunk, kMaxThreads), kept = std::min(length, limit);
+    const int64_t pool = std::min(teams * chunk, kPoolCandidates);
+    return {workspace.take<TeamBoard>(boardsFor(segments)),
+            workspace.take<Key64>(2 * pool),
+            CandidateList::carve(workspace, pool),
+            workspace.take<unsigned>(pool / 32),
+            workspace.take<unsigned>(std::min(teams * tile * tile / 32, kPoolOverlapWords)),
+            CandidateList::carve(workspace, teams * kept),
+            unsigned(pool),
+            unsigned(kept),
+            unsigned(chunk),
+            unsigned(tile)};
+  }
+
+  // Divides the pools. A tile's pairs are tested whether needed or not, so small teams take few.
+  void share(const TeamPlan& plan) {
+    chunkEach = std::min({chunkEach, pool / plan.teams / 32 * 32, 32u * plan.threads});
+    const int tile = plan.blocks >= 8 ? 1024 : plan.blocks >= 2 ? 512 : plan.threads > 256 ? 256 : 128;
+    tileEach = std::min<unsigned>(tileEach, tile);
+  }
+};
+
+union NmsMemory {
+  SelectMemory<Key64> select;
+  SortMemory<Key64> sort;
+  TileMemory tile;
+};
+
+// Every thread of the team holds the same state.
+template <class Segment>
+class Suppression {
+ public:
+  __device__ Suppression(Team& team, NmsMemory& memory, const NmsScratch& scratch,
+                         const Segment& segment)
+      : team_(team), memory_(memory), scratch_(scratch), segment_(segment) {}
+
+  __device__ void run() {
+    Range<Key64> range = segment_.source.format.keys(segment_.ordinals);
+    // Sorting costs the same until every block has a run of its own.
+    unsigned size = max(8 * min(segment_.limit, scratch_.chunkEach), 128 * team_.blocks);
+    for (; keptCount_ < segment_.limit; size *= 8) {
+      size = min(max(size, 256u), scratch_.chunkEach);
+      const Key64 lowest = selectChunk(range, size);
+      if (chunkSize_ > 0) settleChunk();
+      if (lowest == range.low) break;
+      range.high = lowest - 1;
+    }
+    segment_.finish(team_, kept().keys, keptCount_);
+  }
+
+ private:
+  __device__ size_t chunkOffset() const { return size_t{scratch_.chunkEach} * team_.index; }
+  __device__ CandidateList chunk() const { return scratch_.chunk.advanced(chunkOffset()); }
+  __device__ unsigned* dead() const { return scratch_.dead + chunkOffset() / 32; }
+  __device__ CandidateList kept() const {
+    return scratch_.kept.advanced(size_t{scratch_.keptEach} * team_.index);
+  }
+
+  // Returns the lowest key that it could have held.
+  __device__ Key64 selectChunk(Range<Key64> range, unsigned size) {
+    Key64* const keys = scratch_.unsorted + 2 * chunkOffset();
+    const SelectRequest<Key64> request{range, size / 2, size, segment_.filtered, keys};
+    const Gathered<Key64> gathered = gatherBest(team_, memory_.select, segment_.source, request);
+    chunkSize_ = gathered.count;
+    sortKeys(team_, memory_.sort, keys, keys + size, chunkSize_, [&](unsigned place, Key64 key) {
+      chunk().set(place, segment_.candidate(segment_.source.format.index(key)), key);
+      if (place % 32 == 0) dead()[place / 32] = 0;
+    });
+    team_.sync();
+    return gathered.low;
+  }
+
+  // Each turn puts kept boxes in the tile, first those of earlier chunks and then new ones, and
+  // marks what they suppress.
+  __device__ void settleChunk() {
+    const unsigned keptBefore = keptCount_;
+    unsigned recalled = 0;
+    cursor_ = 0;
+    while (cursor_ < chunkSize_ && keptCount_ < segment_.limit) {
+      unsigned count;
+      if (recalled < keptBefore) {
+        count = recallKept(recalled, keptBefore);
+        recalled += count;
+      } else {
+        count = settleTile();
+      }
+      if (keptCount_ < segment_.limit) markSuppressed(count);
+      team_.sync();
+    }
+  }
+
+  __device__ unsigned recallKept(unsigned first, unsigned end) {
+    const unsigned place = first + threadIdx.x;
+    memory_.tile.set(threadIdx.x, place < end ? kept().get(place) : Candidate{});
+    __syncthreads();
+    return min(end - first, blockDim.x);
+  }
+
+  // Finds the places in the chunk of the next candidates that are alive, and returns how many.
+  __device__ unsigned findNextAlive() {
+    TileMemory& tile = memory_.tile;
+    const unsigned needed = min(segment_.limit - keptCount_, scratch_.tileEach);
+    const unsigned room = min(max(4 * needed, 64u * team_.blocks), scratch_.tileEach);
+    if (keptCount_ == 0) {
+      tile.place(threadIdx.x) = threadIdx.x;
+      return cursor_ = min(room, chunkSize_);
+    }
+    const int first = 32 * threadIdx.x;
+    unsigned alive = lowBits(chunkSize_ - first) & ~lowBits(cursor_ - first);
+    if (alive) alive &= ~dead()[threadIdx.x];
+    const Prefix prefix = blockPrefix(__popc(alive));
+    for (unsigned slot = prefix.before; alive && slot < room; alive &= alive - 1)
+      tile.place(slot++) = first + __ffs(alive) - 1;
+    __syncthreads();
+    cursor_ = prefix.total > room ? tile.place(room - 1) + 1 : chunkSize_;
+    return min(prefix.total, room);
+  }
+
+  // Leaves the newly kept boxes in the tile and returns their number. Every block works the
+  // answer out for itself, which is quicker than waiting for one to tell the others.
+  __device__ unsigned settleTile() {
+    TileMemory& tile = memory_.tile;
+    const unsigned size = findNextAlive(), stride = scratch_.tileEach;
+    if (size == 0) return 0;
+    const bool present = threadIdx.x < size;
+    tile.set(threadIdx.x, present ? chunk().get(tile.place(threadIdx.x)) : Candidate{});
+    __syncthreads();
+    unsigned* const overlaps = scratch_.overlaps + size_t{stride} * stride / 32 * team_.index;
+    findOverlaps(team_, tile, size, segment_.threshold, overlaps, stride);
+    team_.sync();
+
+    bool keep = isKept(tile, size, overlaps, stride);
+    const Candidate candidate = tile.get(threadIdx.x);
+    if (segment_.groupLimit < segment_.limit) keep = fitsGroup(keep, candidate.group);
+    const Prefix prefix = blockPrefix(keep);
+    const unsigned count = min(prefix.total, segment_.limit - keptCount_);
+    if (keep && prefix.before < count) {
+      tile.set(prefix.before, candidate);
+      if (team_.rank == 0)
+        kept().set(keptCount_ + prefix.before, candidate, chunk().keys[tile.place(threadIdx.x)]);
+    }
+    keptCount_ += count;
+    __syncthreads();
+    return count;
+  }
+
+  // A box past its group's limit could only have suppressed others that are past it too.
+  __device__ bool fitsGroup(bool keep, int group) const {
+    const Prefix prefix = blockPrefix(keep);
+    if (keep) memory_.tile.groups[prefix.before] = group;
+    __syncthreads();
+    if (!keep) return false;
+    unsigned earlier = 0;
+    for (unsigned place = 0; place < keptCount_; ++place) earlier += kept().groups[place] == group;
+    for (unsigned slot = 0; slot < prefix.before; ++slot) earlier += memory_.tile.groups[slot] == group;
+    return earlier < segment_.groupLimit;
+  }
+
+  // Marks the candidates after the cursor that one of the tile's first `count` boxes suppresses.
+  __device__ void markSuppressed(unsigned count) const {
+    if (cursor_ == chunkSize_ || count == 0) return;
+    const unsigned firstRow = cursor_ / 32, rows = wordsFor(chunkSize_) - firstRow;
+    const unsigned words = wordsFor(count), sharers = min(max(team_.warps() / rows, 1u), words);
+    for (unsigned item = team_.warp(); item < rows * sharers; item += team_.warps()) {
+      const unsigned row = firstRow + item % rows, place = 32 * row + laneIndex();
+      const bool present = place >= cursor_ && place < chunkSize_;
+      const Candidate candidate = present ? chunk().get(place) : Candidate{};
+      const bool wasAlive = present && !(dead()[row] >> laneIndex() & 1);
+      bool alive = wasAlive;
+      for (unsigned word = item / rows; word < words && __any_sync(kAllLanes, alive); word += sharers)
+        if (suppressors<true>(memory_.tile, word, alive ? lowBits(count - 32 * word) : 0, candidate,
+                              segment_.threshold))
+          alive = false;
+      const unsigned killed = __ballot_sync(kAllLanes, wasAlive && !alive);
+      if (laneIndex() == 0 && killed) atomicOr(dead() + row, killed);
+    }
+  }
+
+  Team& team_;
+  NmsMemory& memory_;
+  const NmsScratch& scratch_;
+  const Segment& segment_;
+  unsigned keptCount_ = 0;
+  unsigned chunkSize_ = 0;
+  unsigned cursor_ = 0;  // the first place in the chunk that is not settled
+};
+
+template <class Job>
+__global__ void __launch_bounds__(kMaxThreads)
+    nmsKernel(const __grid_constant__ TeamPlan plan, const __grid_constant__ Job job) {
+  __shared__ NmsMemory memory;
+  Team team(plan);
+  for (int64_t number = team.index; number < job.segments; number += plan.teams) {
+    const auto segment = job.segment(number);
+    Suppression<decltype(segment)>(team, memory, job.scratch, segment).run();
+  }
+}
+
+template <class Job>
+void launchNms(Job job, int64_t length, cudaStream_t stream) {
+  const int64_t considered = std::min<int64_t>(length, int64_t{8} * job.scratch.keptEach);
+  const bool small = length <= 16 * kMaxThreads && considered <= 384;
+  const int64_t useful = small ? 1 : std::max(length / 2048, considered / 32);
+  const TeamPlan plan = planTeams(job.segments, useful, 1, job.scratch.boards);
+  job.scratch.share(plan);
+  launchTeams(nmsKernel<Job>, plan, job, stream);
+}
+
+}  // namespace onnx2trt_plugins

@@ -1,0 +1,105 @@
+#include "kernels/ranking/large_top_k.h"
+
+#include <type_traits>
+
+#include "kernels/ranking/top_k.cuh"
+
+namespace onnx2trt_plugins {
+namespace {
+
+// A Source (see select.cuh). Bits is as wide as the widest element that it reads.
+template <class Bits>
+struct Row {
+  using Ordinal = Bits;
+  using Key = std::conditional_t<sizeof(Bits) == 4, Key64, Key128>;
+  static constexpr Bits kSign = Bits{1} << (8 * sizeof(Bits) - 1);
+
+  const void* data;
+  unsigned length;
+  KeyFormat<Key> format;
+  TopKElement element;
+  Bits inversion;  // all ones to find the smallest
+
+  __device__ bool isHalf() const { return sizeof(Bits) == 4 && element == TopKElement::kFloat16; }
+  __device__ unsigned index(unsigned position) const { return position; }
+
+  __device__ void load(unsigned first, unsigned step, Bits (&ordinals)[kLoadsInFlight]) const {
+    if (isHalf()) {
+      loadStrided<unsigned short>(data, first, step, length, ordinals);
+#pragma unroll
+      for (Bits& bits : ordinals) bits = floatBitsOrdinal<Bits>(bits << 16, 0x7c000000) ^ inversion;
+      return;
+    }
+    loadStrided<Bits>(data, first, step, length, ordinals);
+    const bool isFloat = sizeof(Bits) == 4 && element == TopKElement::kFloat32;
+#pragma unroll
+    for (Bits& bits : ordinals)
+      bits = (isFloat ? floatBitsOrdinal<Bits>(bits, 0x7f800000) : bits ^ kSign) ^ inversion;
+  }
+};
+
+// A Job (see top_k.cuh) with a segment for each row.
+template <class Bits>
+struct SelectRows {
+  using Key = typename Row<Bits>::Key;
+
+  struct Segment {
+    Row<Bits> source;
+    unsigned slots;
+    void* values;
+    int64_t* indices;
+    Range<Bits> ordinals{0, ~Bits{0}};
+    bool filtered = false;
+
+    // A key has lost the sign of zero and the bits of NaN, so the value comes from the input.
+    __device__ void put(unsigned place, Key key) const {
+      const unsigned index = source.format.index(key);
+      indices[place] = index;
+      if (source.isHalf())
+        static_cast<uint16_t*>(values)[place] = static_cast<const uint16_t*>(source.data)[index];
+      else
+        static_cast<Bits*>(values)[place] = static_cast<const Bits*>(source.data)[index];
+    }
+    __device__ void pad(unsigned) const {}
+  };
+
+  TopKScratch<Key> scratch;
+  int64_t segments;
+  Segment first;
+
+  SelectRows(Workspace& workspace, const TopKProblem& problem)
+      : scratch(TopKScratch<Key>::carve(workspace, problem.rows, problem.length, problem.k)),
+        segments(problem.rows),
+        first{{problem.input, unsigned(problem.length), KeyFormat<Key>::forIndicesBelow(problem.length),
+               problem.element, problem.largest ? Bits{0} : ~Bits{0}},
+              unsigned(problem.k),
+              problem.values,
+              problem.indices} {}
+
+  __device__ Segment segment(size_t row) const {
+    const size_t bytes = first.source.isHalf() ? 2 : sizeof(Bits);
+    Segment segment = first;
+    segment.source.data = static_cast<const char*>(first.source.data) + row * first.source.length * bytes;
+    segment.values = static_cast<char*>(first.values) + row * first.slots * bytes;
+    segment.indices += row * first.slots;
+    return segment;
+  }
+};
+
+}  // namespace
+
+size_t topKWorkspaceBytes(const TopKProblem& problem) {
+  return problem.element == TopKElement::kInt64 ? workspaceBytes<SelectRows<Key64>>(problem)
+                                                : workspaceBytes<SelectRows<unsigned>>(problem);
+}
+
+void topK(const TopKProblem& problem, void* memory, cudaStream_t stream) {
+  if (problem.rows == 0 || problem.k == 0) return;
+  Workspace workspace(memory);
+  if (problem.element == TopKElement::kInt64)
+    launchTopK(SelectRows<Key64>(workspace, problem), problem.length, problem.rows, stream);
+  else
+    launchTopK(SelectRows<unsigned>(workspace, problem), problem.length, problem.rows, stream);
+}
+
+}  // namespace onnx2trt_plugins

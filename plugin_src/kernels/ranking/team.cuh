@@ -1,0 +1,169 @@
+// Teams: the blocks that work on one segment together.
+//
+// Selection and NMS need as many steps as the data demands. A team loops over those steps inside
+// one launch, with a barrier between them, so the host never has to know how many there are.
+#pragma once
+
+#include <cooperative_groups.h>
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <cstdint>
+
+#include "base/error.h"
+
+namespace onnx2trt_plugins {
+
+constexpr unsigned kAllLanes = 0xffffffffu;
+constexpr int kMaxThreads = 1024;
+constexpr int kMaxTeams = 1024;
+constexpr int kMaxCooperatingBlocks = 256;
+constexpr int kBinBits = 11;
+constexpr int kBins = 1 << kBinBits;
+
+// What the blocks of a team add up in one pass over their segment.
+struct Tally {
+  unsigned bins[kBins];
+  unsigned gathered;
+};
+
+// The global memory through which a team of several blocks talks.
+struct alignas(128) TeamBoard {
+  unsigned arrivals;
+  // While one tally is filled, the last may still be read and the next is cleared.
+  alignas(128) Tally tallies[3];
+};
+
+struct TeamPlan {
+  int teams;
+  int blocks;  // of each team
+  int threads;
+  TeamBoard* boards;
+};
+
+inline int64_t boardsFor(int64_t segments) {
+  return std::min<int64_t>(segments, kMaxCooperatingBlocks / 2);
+}
+
+// Shares the GPU among the segments. A team gets at most `usefulBlocks`, and at least
+// `neededBlocks` even if teams must then take several segments in turn.
+inline TeamPlan planTeams(int64_t segments, int64_t usefulBlocks, int64_t neededBlocks,
+                          TeamBoard* boards) {
+  int device = 0, processors = 1, cooperative = 0;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device);
+  cudaDeviceGetAttribute(&cooperative, cudaDevAttrCooperativeLaunch, device);
+  processors = std::min(processors, kMaxCooperatingBlocks);
+  const int64_t blocks =
+      std::min({std::max(processors / segments, neededBlocks), usefulBlocks, int64_t{processors}});
+  if (blocks > 1 && cooperative)
+    return {int(std::min(segments, processors / blocks)), int(blocks), kMaxThreads, boards};
+  const int threads = segments <= processors ? kMaxThreads : segments <= 2 * processors ? 512 : 256;
+  return {int(std::min<int64_t>(segments, kMaxTeams)), 1, threads, boards};
+}
+
+// A barrier among blocks is only safe if all are resident, which a cooperative launch guarantees.
+template <class Job>
+void launchTeams(void (*kernel)(TeamPlan, Job), const TeamPlan& plan, const Job& job,
+                        cudaStream_t stream) {
+  cudaLaunchAttribute cooperative{};
+  cooperative.id = cudaLaunchAttributeCooperative;
+  cooperative.val.cooperative = 1;
+  const cudaLaunchConfig_t config{dim3(plan.teams * plan.blocks), dim3(plan.threads), 0, stream,
+                                  &cooperative, plan.blocks > 1 ? 1u : 0u};
+  checkCuda(cudaLaunchKernelEx(&config, kernel, plan, job));
+}
+
+__device__ inline int laneIndex() { return threadIdx.x % 32; }
+__device__ inline int warpIndex() { return threadIdx.x / 32; }
+__device__ inline int blockWarps() { return blockDim.x / 32; }
+
+class Team {
+ public:
+  const int index;
+  const int blocks;
+  const int rank;  // of this block
+
+  // Every thread of the grid must construct its Team: the workspace arrives dirty.
+  __device__ explicit Team(const TeamPlan& plan)
+      : index(blockIdx.x / plan.blocks),
+        blocks(plan.blocks),
+        rank(blockIdx.x % plan.blocks),
+        board_(plan.boards + index) {
+    if (alone()) return;
+    if (thread() == 0) board_->arrivals = 0;
+    clear(board_->tallies[0]);
+    cooperative_groups::this_grid().sync();
+  }
+
+  __device__ bool alone() const { return blocks == 1; }
+  __device__ int threads() const { return blocks * blockDim.x; }
+  __device__ int thread() const { return rank * blockDim.x + threadIdx.x; }
+  __device__ int warps() const { return blocks * blockWarps(); }
+  // Neighbouring numbers are in different blocks, so that a little work spreads over all of them.
+  __device__ int warp() const { return warpIndex() * blocks + rank; }
+
+  // Makes every write of the team visible to all of it.
+  __device__ void sync() {
+    __syncthreads();
+    if (alone()) return;
+    expected_ += blocks;
+    if (threadIdx.x == 0) arriveAndWait(&board_->arrivals, expected_);
+    __syncthreads();
+  }
+
+  // A zeroed tally. A sync() must separate any two calls.
+  __device__ Tally& nextTally() {
+    Tally& tally = board_->tallies[turn_];
+    turn_ = turn_ == 2 ? 0 : turn_ + 1;
+    clear(board_->tallies[turn_]);
+    return tally;
+  }
+
+ private:
+  __device__ void clear(Tally& tally) const {
+    for (int bin = thread(); bin < kBins; bin += threads()) tally.bins[bin] = 0;
+    if (thread() == 0) tally.gathered = 0;
+  }
+
+  __device__ static void arriveAndWait(unsigned* arrivals, unsigned expected) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(arrivals) : "memory");
+    unsigned seen;
+    do {
+      asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(arrivals) : "memory");
+    } while (int(seen - expected) < 0);
+  }
+
+  TeamBoard* const board_;
+  unsigned expected_ = 0;
+  int turn_ = 0;
+};
+
+struct Prefix {
+  unsigned before;
+  unsigned total;
+};
+
+__device__ inline unsigned warpInclusiveSum(unsigned value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const unsigned other = __shfl_up_sync(kAllLanes, value, distance);
+    if (laneIndex() >= distance) value += other;
+  }
+  return value;
+}
+
+// The sum of `value` over the block's earlier threads, and over all. Also a block barrier.
+__device__ inline Prefix blockPrefix(unsigned value) {
+  __shared__ unsigned warpSums[32];
+  const unsigned inWarp = warpInclusiveSum(value);
+  __syncthreads();
+  if (laneIndex() == 31) warpSums[warpIndex()] = inWarp;
+  __syncthreads();
+  const unsigned ofWarp = laneIndex() < blockWarps() ? warpSums[laneIndex()] : 0;
+  const unsigned upToWarp = warpInclusiveSum(ofWarp);
+  return {__shfl_sync(kAllLanes, upToWarp - ofWarp, warpIndex()) + inWarp - value,
+          __shfl_sync(kAllLanes, upToWarp, 31)};
+}
+
+}  // namespace onnx2trt_plugins

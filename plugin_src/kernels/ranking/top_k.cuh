@@ -1,0 +1,72 @@
+// The best k elements of many segments, sorted, in one launch.
+//
+// A Job has `segments`, `k`, `scratch`, and
+//   Segment segment(number), with members `source`, `ordinals` (the range that takes part),
+//   `filtered` (whether few are likely to), `slots`, put(place, key) and pad(place).
+#pragma once
+
+#include "kernels/ranking/select.cuh"
+#include "kernels/ranking/sort.cuh"
+#include "base/workspace.h"
+
+namespace onnx2trt_plugins {
+
+template <class Key>
+struct TopKScratch {
+  TeamBoard* boards;
+  Key* keys;
+  int64_t teams;      // how many the keys suffice for
+  unsigned capacity;  // of each team
+
+  // Never takes more for a smaller problem, as the workspace is sized for the largest shapes.
+  static TopKScratch carve(Workspace& workspace, int64_t segments, int64_t length, int64_t k) {
+    constexpr int64_t kPoolKeys = 2 << 20;
+    // Room to spare lets selection stop a pass or two before it has found the k-th key itself.
+    const int64_t capacity = std::max<int64_t>(std::min(length, k + k / 2 + 512), 1);
+    const int64_t pool =
+        std::min(std::min<int64_t>(segments, kMaxTeams) * capacity, std::max(capacity, kPoolKeys));
+    return {workspace.take<TeamBoard>(boardsFor(segments)), workspace.take<Key>(2 * pool),
+            pool / capacity, unsigned(capacity)};
+  }
+};
+
+template <class Job>
+__global__ void __launch_bounds__(kMaxThreads)
+    topKKernel(const __grid_constant__ TeamPlan plan, const __grid_constant__ Job job) {
+  using Key = typename Job::Key;
+  __shared__ union {
+    SelectMemory<Key> select;
+    SortMemory<Key> sort;
+  } memory;
+  Team team(plan);
+  const unsigned capacity = job.scratch.capacity;
+  Key* const keys = job.scratch.keys + size_t{2} * capacity * team.index;
+
+  for (int64_t number = team.index; number < job.segments; number += plan.teams) {
+    if (number != team.index) team.sync();
+    const auto segment = job.segment(number);
+    const SelectRequest<Key> request{segment.source.format.keys(segment.ordinals), segment.slots,
+                                     capacity, segment.filtered, keys};
+    const unsigned count = gatherBest(team, memory.select, segment.source, request).count;
+    sortKeys(team, memory.sort, keys, keys + capacity, count, [&](unsigned place, Key key) {
+      if (place < segment.slots) segment.put(place, key);
+    });
+    for (unsigned place = count + team.thread(); place < segment.slots; place += team.threads())
+      segment.pad(place);
+  }
+}
+
+// `longest` is the length of the longest segments, of which there are `longSegments`.
+template <class Job>
+void launchTopK(const Job& job, int64_t longest, int64_t longSegments, cudaStream_t stream) {
+  constexpr int64_t kScanOfOneBlock = 1 << 17;
+  const int64_t capacity = job.scratch.capacity;
+  const bool small = longest <= 16 * kMaxThreads && capacity <= kMaxThreads;
+  const int64_t useful = small ? 1 : std::max(longest / 2048, capacity / 64);
+  const int64_t needed = longSegments < job.segments ? (longest - 1) / kScanOfOneBlock + 1 : 1;
+  const int64_t atOnce = std::min(job.segments, job.scratch.teams);
+  launchTeams(topKKernel<Job>, planTeams(atOnce, useful, needed, job.scratch.boards), job,
+                     stream);
+}
+
+}  // namespace onnx2trt_plugins
