@@ -1,5 +1,6 @@
 """Failures that a user can act on. Each message names the cause and the way out."""
 
+import difflib
 from collections.abc import Iterable
 
 
@@ -23,11 +24,10 @@ class Declined(ConversionError):
     """A rule leaves a subgraph as it is; the message says why."""
 
 
-def suggestion(name: str, choices: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest choice, or else all of them."""
-    import difflib
-
-    choices = list(choices)
-    if nearest := difflib.get_close_matches(name, choices, 1):
-        return f"; did you mean {nearest[0]!r}?"
-    return f"; choose from {', '.join(map(repr, choices))}" if choices else ""
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, or else a few of them."""
+    names = {name.lower(): name for name in known}
+    if near := difflib.get_close_matches(word.lower(), names, n=1):
+        return f"; did you mean {names[near[0]]!r}?"
+    listed = ", ".join(repr(name) for name in list(names.values())[:16])
+    return f"; choose from {listed}{', ...' * (len(names) > 16)}" if names else ""

@@ -129,7 +129,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "Mod": lambda n, a, b: (np.fmod if n.attrs.get("fmod") else np.mod)(a, b),
     "ConstantOfShape": lambda n, shape: np.broadcast_to(fill_value(n), tuple(shape)),
     "Range": lambda n, a, b, step: (
-        np.arange(a.item(), b.item(), step.item(), a.dtype) if a.dtype.kind == "i" else None
+        np.arange(a.item(), b.item(), step.item(), dtype=a.dtype) if a.dtype.kind == "i" else None
     ),
     "ReduceMin": _reduction(np.min),
     "ReduceMax": _reduction(np.max),

@@ -87,7 +87,7 @@ def node_proto(node: Node) -> onnx.NodeProto:
 
 
 def _copy_notes(source: Node | Graph, proto: onnx.NodeProto | onnx.GraphProto) -> None:
-    origin = getattr(source, "origin", None)
+    origin = vars(source).get("origin")  # a graph logs an error for unknown attributes
     if origin is not None:
         proto.metadata_props.extend(origin.metadata_props)
         if origin.doc_string:

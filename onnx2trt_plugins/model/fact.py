@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
@@ -14,6 +16,8 @@ Dim = int | str
 
 MAX_TERMS = 64
 """The size of the largest tensor whose elements are tracked one by one."""
+_MAX_ATOMS = 32
+"""Larger polynomials become plain symbols, which keeps products of sums from exploding."""
 
 
 class Source(enum.IntEnum):
@@ -81,11 +85,16 @@ def source_of(dims: Iterable[Dim]) -> Source:
 _MARKS = {"s": Source.SHAPE, "c": Source.COUNT, "d": Source.DATA}
 
 
+Polynomial = dict[tuple[str, ...], int]
+"""A coefficient for each product of symbols; () is the constant term."""
+
+
 class Symbols:
-    """Gives one symbol to all values that are computed in the same way."""
+    """Gives one symbol to all values that are computed alike, or are equal as polynomials."""
 
     def __init__(self) -> None:
         self._symbols: dict[Hashable, str] = {}
+        self._polynomials: dict[str, Polynomial] = {}
         self.sizes: set[str] = set()
         """Symbols that are never negative."""
 
@@ -102,12 +111,47 @@ class Symbols:
         plain = isinstance(term, int) or term in self.sizes
         return term if plain else self.dim(term, source_of([term]))
 
+    def expand(self, dim: Dim) -> Polynomial:
+        if isinstance(dim, int):
+            return {(): dim} if dim else {}
+        return self._polynomials.get(dim) or {(dim,): 1}
+
+    def collect(self, parts: Iterable[tuple[Iterable[str], int]]) -> Dim:
+        """The sum of products of symbols, each with a coefficient."""
+        totals: Counter[tuple[str, ...]] = Counter()
+        for symbols, coefficient in parts:
+            totals[tuple(sorted(symbols))] += coefficient
+        polynomial = {symbols: c for symbols, c in sorted(totals.items()) if c}
+        atoms = [atom for symbols in polynomial for atom in symbols]
+        if not atoms:
+            return polynomial.get((), 0)
+        if polynomial == {(atoms[0],): 1}:
+            return atoms[0]
+        symbol = self.term(tuple(polynomial.items()), source_of(atoms))
+        if len(atoms) <= _MAX_ATOMS:
+            self._polynomials[symbol] = polynomial
+        if self.sizes.issuperset(atoms) and min(polynomial.values()) > 0:
+            self.sizes.add(symbol)
+        return symbol
+
+    def sum(self, dims: Iterable[Dim]) -> Dim:
+        return self.collect(part for dim in dims for part in self.expand(dim).items())
+
     def product(self, dims: Iterable[Dim]) -> Dim:
-        dims = list(dims)
-        number = math.prod(d for d in dims if isinstance(d, int))
-        symbols = sorted(d for d in dims if isinstance(d, str))
-        if not symbols or not number:
-            return number
-        if number == 1 and len(symbols) == 1:
-            return symbols[0]
-        return self.dim(("product", number, *symbols), source_of(symbols))
+        total: Dim = 1
+        for dim in dims:
+            pairs = itertools.product(self.expand(total).items(), self.expand(dim).items())
+            total = self.collect((a + b, x * y) for (a, x), (b, y) in pairs)
+        return total
+
+    def quotient(self, whole: Dim, part: Dim) -> Dim | None:
+        """The exact quotient, where `part` is `whole` or a single product."""
+        if part and whole == part:
+            return 1
+        if len(divisor := self.expand(part)) != 1:
+            return None
+        ((symbols, number),) = divisor.items()
+        parts = [(Counter(atoms), c) for atoms, c in self.expand(whole).items()]
+        if any(c % number or Counter(symbols) - atoms for atoms, c in parts):
+            return None
+        return self.collect(((a - Counter(symbols)).elements(), c // number) for a, c in parts)

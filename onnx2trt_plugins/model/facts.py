@@ -77,8 +77,8 @@ class Facts:
             dims = self.input_shapes.get(tensor.name, tensor.shape)
             return self._fact(tensor, (dtype, _numbers_only(dims)), Source.DATA, Source.SHAPE)
         # A loop's carried values may change size from one pass to the next.
-        dims = None if tensor.shape is None else [None] * len(tensor.shape)
-        return self._fact(tensor, (dtype, dims), Source.DATA, Source.COUNT)
+        unknown: shapes.Dims | None = None if tensor.shape is None else [None] * len(tensor.shape)
+        return self._fact(tensor, (dtype, unknown), Source.DATA, Source.COUNT)
 
     def _fact(self, tensor: Tensor, typed: shapes.Typed, source: Source, sized_by: Source) -> Fact:
         """Give a symbol to each unknown dimension, and to each element of a small vector."""

@@ -7,7 +7,7 @@ import glob
 import hashlib
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,6 +18,7 @@ from onnx.external_data_helper import ExternalDataInfo, _get_all_tensors, uses_e
 
 from onnx2trt_plugins.errors import UsageError
 from onnx2trt_plugins.model import upgrade
+from onnx2trt_plugins.model.graph import PLUGIN_DOMAIN
 from onnx2trt_plugins.model.importing import from_proto
 from onnx2trt_plugins.model.model import Model, embed
 
@@ -28,8 +29,11 @@ MAX_NESTING = 16
 _MAX_PROTOBUF = 2**31 - 2**24
 
 
-def load(path: Path | str) -> Model:
-    """Read a model; weights in external data stay on disk."""
+def load(path: os.PathLike[str] | str, leave: Collection[str] = ()) -> Model:
+    """Read a model; weights in external data stay on disk.
+
+    Local functions named in `leave` are not inlined: a user's plugin takes their nodes.
+    """
     path = Path(path)
     try:
         proto = onnx.load(path, format="protobuf", load_external_data=False)
@@ -40,10 +44,19 @@ def load(path: Path | str) -> Model:
     if not proto.graph.output or not proto.opset_import:
         raise UsageError(f"{path} is not an ONNX model, or is truncated")
     _check_size(proto, path)
-    for tensor in _get_all_tensors(proto):
-        if uses_external_data(tensor):
-            _check_external(tensor, path)
-    return from_proto(proto, path.parent)
+    external = filter(uses_external_data, _get_all_tensors(proto))
+    data_files = frozenset(_check_external(tensor, path) for tensor in external)
+    functions = list(proto.functions)
+    left = [index for index, function in enumerate(functions) if function.name in leave]
+    for index in reversed(left):
+        del proto.functions[index]
+    model = from_proto(proto, path.parent)
+    model.data_files = data_files
+    if left:  # with the others, which they may call
+        model.header.functions.extend(
+            f for f in functions if not f.domain.startswith(PLUGIN_DOMAIN)
+        )
+    return model
 
 
 def _check_size(proto: onnx.ModelProto, path: Path) -> None:
@@ -65,7 +78,7 @@ def _check_size(proto: onnx.ModelProto, path: Path) -> None:
         raise UsageError(f"{path} has more than {MAX_NODES:,} nodes")
 
 
-def _check_external(tensor: onnx.TensorProto, path: Path) -> None:
+def _check_external(tensor: onnx.TensorProto, path: Path) -> Path:
     info = ExternalDataInfo(tensor)
     data = (path.parent / info.location).resolve()
     where = f"{path}: tensor {tensor.name!r} lies in {info.location!r}, which"
@@ -75,6 +88,7 @@ def _check_external(tensor: onnx.TensorProto, path: Path) -> None:
         raise UsageError(f"{where} is missing; copy it beside the model")
     if (info.offset or 0) + (info.length or 0) > data.stat().st_size:
         raise UsageError(f"{where} is truncated")
+    return data
 
 
 @contextlib.contextmanager
@@ -92,7 +106,7 @@ def atomic(path: Path | str) -> Iterator[Path]:
             temporary.unlink()
 
 
-def save(model: Model, path: Path | str) -> None:
+def save(model: Model, path: os.PathLike[str] | str) -> None:
     """Write a model whole or not at all, holding one extra weight in memory at a time.
 
     Weights go to `NAME.<hash>.data` if they came from external data or exceed 2 GB.

@@ -44,7 +44,8 @@ def is_plugin(node: Node, *ops: str) -> bool:
     return ours and (not ops or node.op in ops)
 
 
-def producer(tensor: Tensor) -> Node | None:
+def producer(tensor: Tensor) -> Node:
+    """The node that makes the tensor; None for constants and inputs."""
     return tensor.inputs[0] if tensor.inputs else None
 
 
@@ -110,6 +111,12 @@ def upstream(
     return nodes[:-1], starts
 
 
+def upstream_within(graph: Graph, outputs: Sequence[Tensor]) -> list[Node]:
+    """The nodes of this one scope that compute `outputs`, in running order."""
+    local = {id(node) for node in graph.nodes}
+    return upstream(outputs, lambda tensor: id(producer(tensor)) not in local)[0]
+
+
 def is_live(node: Node) -> bool:
     return bool(node.outputs)
 
@@ -157,8 +164,7 @@ def tidy(graph: Graph) -> None:
     for node in graph.nodes:
         for inner in subgraphs(node) if is_live(node) else ():
             tidy(inner)
-    local = {id(node) for node in graph.nodes}
-    used, _ = upstream(graph.outputs, lambda t: id(producer(t)) not in local)
+    used = upstream_within(graph, graph.outputs)
     kept = {id(node) for node in used}
     for node in graph.nodes:
         if id(node) not in kept and is_live(node):

@@ -118,7 +118,9 @@ class _Importer:
             name
             for graph in upgrade.graphs(raised)
             for name in (
-                *(item.name for item in (*graph.input, *graph.initializer, *graph.node)),
+                *(info.name for info in graph.input),
+                *(tensor.name for tensor in graph.initializer),
+                *(node.name for node in graph.node),
                 *(output for node in graph.node for output in node.output),
             )
         )

@@ -28,6 +28,7 @@ class Model:
     """The file's fields other than the graph and the functions."""
     folder: Path = Path()
     """Where external data lies."""
+    data_files: frozenset[Path] = frozenset()
 
     def skeleton(self) -> tuple[onnx.ModelProto, list[onnx.TensorProto]]:
         """The protobuf without initializers, and these apart so that nothing copies them."""

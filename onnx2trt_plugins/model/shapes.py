@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections import Counter
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -125,36 +124,37 @@ def _reshape(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims |
     for axis, dim in enumerate(dims):
         if dim == 0 and not node.attrs.get("allowzero"):
             dims[axis] = data.shape[axis] if data.shape and axis < len(data.shape) else None
+    rest = [dim for dim in dims if dim is not None and dim != -1]
     if -1 in dims:
-        rest = [dim for dim in dims if dim != -1]
-        dims[dims.index(-1)] = None if data.shape is None else _quotient(data.shape, rest, symbols)
+        solvable = data.shape is not None and len(rest) == len(dims) - 1
+        whole, part = symbols.product(data.shape or ()), symbols.product(rest)
+        dims[dims.index(-1)] = symbols.quotient(whole, part) if solvable else None
     return dims
-
-
-def _quotient(whole: Sequence[Dim], part: Dims, symbols: Symbols) -> Dim | None:
-    above, below = (math.prod(d for d in ds if isinstance(d, int)) for ds in (whole, part))
-    top, bottom = (Counter(d for d in ds if not isinstance(d, int)) for ds in (whole, part))
-    if not below or above % below or bottom - top:
-        return None
-    return symbols.product([above // below, *filter(None, (top - bottom).elements())])
 
 
 def _expand(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | None:
     target = _sizes(inputs[1], symbols)
     if target is None or data.shape is None:
         return None
-    rank = max(len(target), len(data.shape))
-    left, right = ([1] * (rank - len(dims)) + list(dims) for dims in (data.shape, target))
-    return [
-        b
-        if a in (1, b)
-        else a
-        if b == 1 or isinstance(a, int)
-        else b
-        if isinstance(b, int)
-        else None
-        for a, b in zip(left, right, strict=True)
-    ]
+    pairs = itertools.zip_longest(reversed(data.shape), reversed(target), fillvalue=1)
+    return [_broadcast(a, b) for a, b in pairs][::-1]
+
+
+def _broadcast(a: Dim | None, b: Dim | None) -> Dim | None:
+    if a in (1, b):
+        return b
+    if b == 1 or isinstance(a, int):
+        return a
+    return b if isinstance(b, int) else None
+
+
+def _concat(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | None:
+    shapes = [fact.shape for fact in inputs if fact and fact.shape]
+    if len(shapes) < len(node.inputs) or any(len(shape) != data.rank for shape in shapes):
+        return None
+    dims: Dims = list(shapes[0])
+    dims[node.attrs["axis"]] = symbols.sum(shape[node.attrs["axis"]] for shape in shapes)
+    return dims
 
 
 def _slice(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | None:
@@ -170,7 +170,7 @@ def _slice(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | N
         if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
             dims[axis] = len(range(size)[slice_of(size, start, end, step)])
         elif (start, step) != (0, 1) or not (
-            end == size or isinstance(end, int) and end >= _FOREVER
+            end == size or (isinstance(end, int) and end >= _FOREVER)
         ):
             dims[axis] = symbols.dim(
                 ("slice", size, start, end, step), source_of((size, start, end))
@@ -184,11 +184,9 @@ def _pad(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | Non
         return None
     dims: Dims = list(data.shape)
     for axis, begin, end in zip(axes, pads, pads[len(axes) :], strict=False):
-        parts = (data.shape[axis], begin, end)
-        if source_of(parts) == Source.CONSTANT:
-            dims[axis] = sum(map(int, parts))
-        elif (begin, end) != (0, 0):
-            dims[axis] = symbols.dim(("sum", *parts), source_of(parts))
+        dims[axis] = size = symbols.sum((data.shape[axis], begin, end))
+        if isinstance(size, str) and source_of([size]) == Source.DATA:
+            dims[axis] = symbols.as_dim(size)
     return dims
 
 
@@ -236,6 +234,7 @@ def _flatten(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims |
 
 _SHARPER: dict[str, Callable[[Node, Fact, Inputs, Symbols], Dims | None]] = {
     "ConstantOfShape": lambda node, data, inputs, symbols: _sizes(data, symbols),
+    "Concat": _concat,
     "Expand": _expand,
     "Flatten": _flatten,
     "Pad": _pad,

@@ -10,8 +10,6 @@ from onnx2trt_plugins.model.evaluate import ELEMENTWISE, MOVES, evaluate
 from onnx2trt_plugins.model.fact import MAX_TERMS, Dim, Fact, Symbols, source_of
 from onnx2trt_plugins.model.graph import Node
 
-_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
-
 
 def _terms(fact: Fact | None) -> np.ndarray | None:
     if fact is None or fact.dtype is None or fact.dtype.kind not in "ib" or fact.size > MAX_TERMS:
@@ -51,16 +49,18 @@ def _combine(node: Node, dims: tuple[Dim, ...], symbols: Symbols) -> Dim:
     op, first, last = node.op, dims[0], dims[-1]
     if op == "Where" and isinstance(first, int):
         return dims[1] if first else last
-    if op in _NEUTRAL and last == _NEUTRAL[op]:
-        return first
-    if op in ("Add", "Mul") and first == _NEUTRAL[op]:
-        return last
+    if op == "Add":
+        return symbols.sum(dims)
+    if op == "Sub":
+        return symbols.sum([first, symbols.product([-1, last])])
+    if op == "Mul":
+        return symbols.product(dims)
+    if op == "Div" and (quotient := symbols.quotient(first, last)) is not None:
+        return quotient
     if op in ("Min", "Max") and len(set(dims)) == 1:
         return first
-    if op in ("Sub", "Equal") and first == last:
-        return int(op == "Equal")
+    if op == "Equal" and first == last:
+        return 1
     if op == "Equal" and first in symbols.sizes and isinstance(last, int) and last < 0:
         return 0
-    if op == "Mul" and all(d in symbols.sizes if isinstance(d, str) else d >= 0 for d in dims):
-        return symbols.product(dims)
     return symbols.term((op, node.attrs.get("fmod", 0), *dims), source_of(dims))

@@ -6,8 +6,9 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
@@ -20,6 +21,21 @@ from onnx2trt_plugins.model.graph import PLUGIN_DOMAIN, Names, Tensor, upstream
 from onnx2trt_plugins.model.model import Model
 
 SHAPE_INPUTS_ATTRIBUTE = "tensorrt_plugin_shape_input_indices"
+MAX_RANK = 8
+PLUGIN_TYPES = tuple(
+    np.dtype(kind)
+    for kind in (
+        "float32",
+        "float16",
+        ml_dtypes.bfloat16,
+        "int64",
+        "int32",
+        "int8",
+        "uint8",
+        "bool",
+    )
+)
+"""The element types that TensorRT passes to plugins."""
 
 Signature = tuple[tuple[np.dtype, int | None], ...]
 """The type and rank of each input."""
@@ -33,6 +49,9 @@ class Op:
     Fields are `int`, `bool`, `float`, `str`, `tuple[int, ...]` or `tuple[float, ...]`.
     """
 
+    large_output: ClassVar[bool] = False
+    """The output is too large to copy: the op follows TrimRows, or zeroes unused rows itself."""
+
     def body(self, b: Builder, *inputs: Tensor) -> Sequence[Tensor]:
         """The op's meaning in standard ops. It may depend on `b.dtype` and `b.rank` of inputs."""
         raise NotImplementedError
@@ -41,7 +60,7 @@ class Op:
         """The positions of the inputs that TensorRT gives to the shape expressions alone."""
         return ()
 
-    def padded(
+    def on_padded_rows(
         self, b: Builder, inputs: Sequence[Tensor], axes: Mapping[int, int], count: Tensor
     ) -> Sequence[tuple[Tensor, int | None]] | None:
         """This op on inputs that carry unused rows, or None if it has no such form.

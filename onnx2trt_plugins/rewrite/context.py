@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import NoReturn
 
 import onnx
 import onnx_graphsurgeon as gs
 
 from onnx2trt_plugins.backends import BACKENDS, Backend
-from onnx2trt_plugins.errors import Declined
+from onnx2trt_plugins.errors import ConversionError, Declined
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.builder import Builder
 from onnx2trt_plugins.model.export import onnx_dtype
@@ -90,6 +91,10 @@ class Context:
         """Whether the tensor is an output of the model or of a subgraph."""
         return tensor.name in self._outputs
 
+    def add_output(self, tensor: Tensor) -> None:
+        self.model.graph.outputs.append(tensor)
+        self._outputs.add(tensor.name)
+
     def is_used(self, tensor: Tensor) -> bool:
         return bool(tensor.outputs) or self.is_output(tensor)
 
@@ -100,6 +105,10 @@ class Context:
 
     def note(self, action: Action, op: str, node: Node, reason: str = "") -> None:
         self.findings.append(Finding(action, op, g.label(node), reason))
+
+    def refuse(self, op: str, node: Node, reason: str) -> NoReturn:
+        """No correct engine can exist because of this node."""
+        raise ConversionError(f"{op} node {g.label(node)!r}: {reason}")
 
     @contextlib.contextmanager
     def attempt(self, op: str, node: Node, scope: Graph | None = None) -> Iterator[Edit]:
@@ -193,6 +202,12 @@ class Edit(Builder):
         self, old: Sequence[Tensor], new: Sequence[Tensor], reason: str = "", cases: int = 0
     ) -> None:
         """Put `new` in the place of `old`, for edits that are proved already or by construction."""
+        action: Action = "replaced" if any(map(g.is_plugin, self.nodes)) else "restated"
+        removed = self.apply(old, new)
+        self.ctx.findings.append(Finding(action, self.op, self.label, reason, removed, cases))
+
+    def apply(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> int:
+        """As `commit`, with nothing to report; gives the number of nodes removed."""
         ctx, added = self.ctx, self.nodes
         sources = [g.producer(tensor) for tensor in old]
         self.nodes = []
@@ -212,8 +227,7 @@ class Edit(Builder):
                 ctx.substitute(before, after)
         removed = ctx.prune(sources)
         ctx.prune(added)
-        action: Action = "replaced" if any(map(g.is_plugin, added)) else "restated"
-        ctx.findings.append(Finding(action, self.op, self.label, reason, removed, cases))
+        return removed
 
     def discard(self) -> None:
         for node in self.nodes:

@@ -80,11 +80,18 @@ def _fold(ctx: Context, node: Node) -> bool:
 def _changes_nothing(ctx: Context, node: Node) -> bool:
     if node.op == "Identity" or (node.op == "Concat" and len(node.inputs) == 1):
         return True
-    if node.op not in ("Cast", "Expand", "Reshape"):
+    if node.op == "Split":
+        # Tracing freezes the number of detections into the Split that parts one image from none.
+        return len(node.outputs) == 1 and ctx.facts[node.inputs[0]].data_dependent
+    if node.op not in ("Cast", "Expand", "Reshape", "Slice"):
         return False
     before, after = ctx.facts[node.inputs[0]], ctx.facts[node.outputs[0]]
     if node.op == "Cast":
         return before.dtype is not None and before.dtype == after.dtype
+    if (steps := g.optional_input(node, 4)) is not None:
+        value = ctx.facts[steps].value
+        if value is None or (value < 0).any():
+            return False
     return before.shape is not None and before.shape == after.shape
 
 

@@ -69,6 +69,12 @@ def prove(
     return compared
 
 
+def around(value: float) -> np.ndarray:
+    """The float32 just below a threshold, the threshold, and the one just above."""
+    middle = np.float32(value)
+    return np.nextafter(middle, np.array([-np.inf, middle, np.inf], np.float32))
+
+
 def random_values(dtype: np.dtype, shape: Sequence[int], rng: np.random.Generator) -> np.ndarray:
     if dtype.kind in "biu":
         return np.asarray(rng.integers(0, 2 if dtype.kind == "b" else 100, shape)).astype(dtype)

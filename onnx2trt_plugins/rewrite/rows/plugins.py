@@ -1,0 +1,55 @@
+"""The twins of our own ops, where data-dependent sizes begin and some end."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from onnx2trt_plugins.errors import Declined
+from onnx2trt_plugins.model import graph as g
+from onnx2trt_plugins.model.graph import Node
+from onnx2trt_plugins.ops import op_of
+from onnx2trt_plugins.rewrite.rows.twins import Twins
+
+
+def has_size_tensor(node: Node) -> bool:
+    sized = g.is_plugin(node, "TrimRows", "OrderedNonZero", "BoxNms")
+    return sized and not node.attrs.get("padded")
+
+
+def follow(twins: Twins, node: Node, forced: bool) -> None:
+    """Give the node's outputs twins, or decline. `forced` takes a costly twin too."""
+    b, axes, inputs = twins.b, twins.axes(node), twins.inputs(node)
+    if node.op == "TrimRows":
+        return _trim(twins, node)
+    op, sized = op_of(node), has_size_tensor(node)
+    if sized:
+        op = dataclasses.replace(op, padded=True)  # type: ignore[call-arg]
+    sizes = {twins.rows[node.inputs[index].name].size for index in axes}
+    if len(sizes) > 1 or (op.large_output and not forced):
+        raise Declined("it runs on the trimmed rows")
+    if node.op == "OrderedNonZero" and axes:
+        inputs, axes = [twins.masked(twins.rows[node.inputs[0].name])], {}
+    if axes:
+        results = op.on_padded_rows(b, inputs, axes, twins.count(sizes.pop()))
+    else:
+        results = [(tensor, None) for tensor in op.add(b, *inputs)]
+    if results is None or (not sized and node.attrs.get("padded") and twins.axes(node)):
+        raise Declined("it has no form for padded rows")
+    for old, (new, axis) in zip(node.outputs, results, strict=True):
+        if sized and old is node.outputs[0]:
+            twins.add(old, new, results[-1][0])
+        else:
+            (twins.same if axis is None else twins.add)(old, new)
+
+
+def _trim(twins: Twins, node: Node) -> None:
+    if twins.axes(node):
+        raise Declined("its rows are trimmed already")
+    b, (count, *tensors) = twins.b, node.inputs
+    slots = b.Cast(b.Gather(b.Shape(tensors[0]), node.attrs["axes"][0]), to=np.int32)
+    count = b.Min(b.Max(b.Reshape(count, []), np.int32(0)), slots)
+    for old, new in zip(node.outputs, tensors, strict=False):
+        twins.add(old, new, count)
+    twins.same(node.outputs[-1], count)

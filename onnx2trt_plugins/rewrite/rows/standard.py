@@ -1,0 +1,248 @@
+"""The twins of standard ops. Unused rows may hold anything, so they must never reach used ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from onnx2trt_plugins.errors import Declined
+from onnx2trt_plugins.model import graph as g
+from onnx2trt_plugins.model.evaluate import ELEMENTWISE
+from onnx2trt_plugins.model.fact import Dim, Source
+from onnx2trt_plugins.model.graph import Node, Tensor
+from onnx2trt_plugins.rewrite.rows.twins import Rows, Twins
+
+_ANY_AXIS = frozenset(ELEMENTWISE) | {
+    *("Cast", "Clip", "Mod", "Pow", "Exp", "Log", "Erf", "Sign", "Sin", "Cos", "Atan", "Xor"),
+    *("IsNaN", "IsInf", "Sum", "Mean", "Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Gelu", "Mish"),
+    *("Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Softplus", "Identity", "MatMul"),
+    *("Transpose", "Squeeze", "Unsqueeze", "Expand", "Tile", "QuantizeLinear", "DequantizeLinear"),
+}
+"""Ops that keep rows apart along every axis whose size they keep."""
+_BATCHED = frozenset(
+    {"Conv", "ConvTranspose", "MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"}
+    | {"BatchNormalization", "InstanceNormalization", "GroupNormalization", "LayerNormalization"}
+    | {"Resize", "DepthToSpace", "SpaceToDepth", "Gemm"}
+)
+"""Ops that keep rows apart along axis 0 of their first input."""
+_ALONG_AXIS = {
+    **dict.fromkeys(("Softmax", "LogSoftmax", "LpNormalization", "TopK"), -1),
+    **dict.fromkeys(("ArgMax", "ArgMin", "Split", "Concat", "GatherElements"), 0),
+}
+"""Ops that work along one axis, with its default."""
+
+
+def follow(twins: Twins, node: Node) -> None:
+    """Give the node's outputs twins, or decline."""
+    if node.op in ("Shape", "Size") or _is_shape_arithmetic(twins, node):
+        _on_bounds(twins, node)
+    elif node.op.startswith("Reduce"):
+        _reduce(twins, node)
+    else:
+        _SPECIAL.get(node.op, _row_by_row)(twins, node)
+
+
+def _is_shape_arithmetic(twins: Twins, node: Node) -> bool:
+    facts = (twins.facts[tensor] for tensor in node.outputs)
+    small = all(fact.source <= Source.COUNT and not fact.data_dependent for fact in facts)
+    return small and not twins.axes(node) and not g.subgraphs(node)
+
+
+def _on_bounds(twins: Twins, node: Node) -> None:
+    inputs = [
+        twins.rows[t.name].tensor if t.name in twins.rows else twins.bounds.get(t.name, t)
+        for t in node.inputs
+    ]
+    for old, new in zip(node.outputs, twins.copy(node, inputs), strict=True):
+        twins.bounds[old.name] = new
+        if twins.facts[old].source <= Source.SHAPE:
+            twins.same(old, new)
+
+
+def _mixes() -> Declined:
+    return Declined("it does not treat each row alone")
+
+
+def _axis(twins: Twins, node: Node, default: int) -> int:
+    return int(node.attrs.get("axis", default)) % twins.b.rank(node.inputs[0])
+
+
+def _keep_rows(twins: Twins, node: Node, inputs: list[Tensor] | None = None) -> None:
+    """The same node on the twins, where each result has the rows of each input."""
+    sizes = {twins.row_axis(tensor)[1] for tensor in node.outputs}
+    sizes |= {twins.rows[t.name].size for t in node.inputs if t.name in twins.rows}
+    if len(sizes) != 1:
+        raise _mixes()
+    twins.count(sizes.pop())
+    for old, new in zip(node.outputs, twins.copy(node, inputs or twins.inputs(node)), strict=True):
+        twins.add(old, new)
+
+
+def _row_by_row(twins: Twins, node: Node) -> None:
+    axes, inputs = twins.axes(node), twins.inputs(node)
+    if node.op in _BATCHED:
+        apart = axes == {0: 0} and not node.attrs.get("transA") and node.attrs.get("axis") != 0
+    elif node.op in _ALONG_AXIS:
+        apart = _axis(twins, node, _ALONG_AXIS[node.op]) not in axes.values()
+    else:
+        apart = node.op in _ANY_AXIS or node.op == "ConstantOfShape"
+    if not apart:
+        raise _mixes()
+    integers = 1 in axes and twins.b.dtype(inputs[1]).kind == "i"
+    if integers and node.op in ("Div", "Mod", "GatherElements"):
+        inputs[1] = twins.masked(twins.rows[node.inputs[1].name], int(node.op != "GatherElements"))
+    _keep_rows(twins, node, inputs)
+
+
+def _range(twins: Twins, node: Node) -> None:
+    if twins.touches(node.inputs[0]) or twins.touches(node.inputs[2]):
+        raise _mixes()
+    _keep_rows(twins, node)
+
+
+def _reshape(twins: Twins, node: Node) -> None:
+    """Used rows stay in front as long as as many elements come before the row axis."""
+    source, result = node.inputs[0], node.outputs[0]
+    if source.name not in twins.rows:
+        raise _mixes()
+    before = [
+        twins.facts.symbols.product((twins.facts[t].shape or ())[: twins.row_axis(t)[0]])
+        for t in (source, result)
+    ]
+    if before[0] != before[1]:
+        raise _mixes()
+    twins.add(result, twins.copy(node, twins.inputs(node))[0])
+
+
+def _numbers(twins: Twins, node: Node, index: int, default: list[int]) -> list[Dim]:
+    tensor = g.optional_input(node, index)
+    elements = [*default] if tensor is None else twins.facts[tensor].elements()
+    if elements is None:
+        raise _mixes()
+    return elements
+
+
+def _slice(twins: Twins, node: Node) -> None:
+    rows = twins.rows.get(node.inputs[0].name)
+    if rows is None or any(map(twins.touches, node.inputs[1:])):
+        raise _mixes()
+    starts, ends = _numbers(twins, node, 1, []), _numbers(twins, node, 2, [])
+    axes = _numbers(twins, node, 3, list(range(len(starts))))
+    steps = _numbers(twins, node, 4, [1] * len(starts))
+    count = None
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        if int(axis) % twins.b.rank(node.inputs[0]) == rows.axis:
+            if (start, step) != (0, 1) or not isinstance(end, int) or end < 0:
+                raise _mixes()
+            count = twins.b.Min(twins.count(rows.size), np.int32(min(end, 2**31 - 1)))
+    twins.add(node.outputs[0], twins.copy(node, twins.inputs(node))[0], count)
+
+
+def _gather(twins: Twins, node: Node) -> None:
+    b, inputs = twins.b, twins.inputs(node)
+    data, index = (twins.rows.get(tensor.name) for tensor in node.inputs)
+    axis = _axis(twins, node, 0)
+    if node.op == "GatherND":
+        width = (twins.facts[node.inputs[1]].shape or (None,))[-1]
+        on_rows = data is None or (data.axis, width) == (0, 1)
+        if node.attrs.get("batch_dims") or not isinstance(width, int) or not on_rows:
+            raise _mixes()
+    if index is not None:
+        inputs[1] = twins.masked(index)
+    if data is not None and data.axis != axis:
+        if index is not None:
+            raise _mixes()
+        return _keep_rows(twins, node)
+    if data is not None:  # negative indices count back from the last used row
+        zero = np.zeros((), b.dtype(inputs[1]))
+        behind = b.Add(inputs[1], b.cast(twins.count(data.size), zero.dtype))
+        inputs[1] = b.Where(b.Less(inputs[1], zero), behind, inputs[1])
+    (result,) = twins.copy(node, inputs)
+    (twins.same if index is None else twins.add)(node.outputs[0], result)
+
+
+def _scatter(twins: Twins, node: Node) -> None:
+    """Unused rows are sent to a spare slice, which is then dropped."""
+    b = twins.b
+    index = twins.rows.get(node.inputs[1].name)
+    width = (twins.facts[node.inputs[1]].shape or (None,))[-1]
+    if index is None or twins.axes(node) != {1: 0, 2: 0} or not isinstance(width, int):
+        raise _mixes()
+    data, _, updates = twins.inputs(node)
+    dims = b.Shape(data, end=width)
+    spare = b.Mul(dims, [1] + [0] * (width - 1))
+    targets = twins.masked(Rows(b.Mod(index.tensor, dims), 0, index.size), spare)
+    longer = b.Concat(data, b.Slice(data, [0], [1], [0]), axis=0)
+    (result,) = twins.copy(node, [longer, targets, updates])
+    twins.same(node.outputs[0], b.Slice(result, [0], [-1], [0]))
+
+
+def _concat(twins: Twins, node: Node) -> None:
+    """Along the rows, each part moves up to close the gap that the one before it leaves."""
+    b, axis = twins.b, _axis(twins, node, 0)
+    if set(twins.axes(node).values()) != {axis}:
+        return _row_by_row(twins, node)
+    inputs = twins.inputs(node)
+    (joined,) = twins.copy(node, inputs)
+    source = positions = twins.positions(joined, axis)
+    end = b.tensor(np.int32(0))
+    for old, new in list(zip(node.inputs, inputs, strict=True))[:-1]:
+        slots = b.Cast(b.Gather(b.Shape(new), axis), to=np.int32)
+        used = twins.count(twins.rows[old.name].size) if old.name in twins.rows else slots
+        end = b.Add(end, used)
+        source = b.Where(b.Less(positions, end), source, b.Add(source, b.Sub(slots, used)))
+    source = twins.masked(Rows(source, 0, twins.row_axis(node.outputs[0])[1]))
+    twins.add(node.outputs[0], b.Gather(joined, source, axis=axis))
+
+
+def _reduce(twins: Twins, node: Node) -> None:
+    rows = twins.rows.get(node.inputs[0].name)
+    if rows is None or twins.facts[node.outputs[0]].data_dependent:
+        return _keep_rows(twins, node)
+    dtype = twins.b.dtype(rows.tensor)
+    if dtype.kind not in "if":
+        raise _mixes()
+    low, high = (
+        (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind == "i" else (-np.inf, np.inf)
+    )
+    neutral = {"ReduceMax": low, "ReduceMin": high, "ReduceSum": 0, "ReduceProd": 1}
+    if node.op not in neutral:
+        raise _mixes()
+    inputs = [twins.masked(rows, neutral[node.op]), *twins.inputs(node)[1:]]
+    twins.same(node.outputs[0], twins.copy(node, inputs)[0])
+
+
+def _pad(twins: Twins, node: Node) -> None:
+    """Padding rows up to a fixed number is the twin, cut to it, with the fill in unused rows."""
+    rows, rank = twins.rows.get(node.inputs[0].name), twins.b.rank(node.inputs[0])
+    if rows is None:
+        raise _mixes()
+    amounts, axes = _numbers(twins, node, 1, []), _numbers(twins, node, 3, list(range(rank)))
+    padded = {
+        int(axis) % rank: pair
+        for axis, *pair in zip(axes, amounts, amounts[len(axes) :], strict=False)
+        if pair != [0, 0]
+    }
+    if rows.axis not in padded:
+        return _keep_rows(twins, node)
+    fixed = not twins.facts[node.outputs[0]].data_dependent
+    if not fixed or padded[rows.axis][0] != 0 or node.attrs.get("mode", "constant") != "constant":
+        raise _mixes()
+    (result,) = twins.copy(node, twins.inputs(node))
+    fill = g.optional_input(node, 2)
+    rows = Rows(result, rows.axis, rows.size)
+    twins.same(node.outputs[0], twins.masked(rows, 0 if fill is None else fill))
+
+
+_SPECIAL: dict[str, Callable[[Twins, Node], None]] = {
+    "Concat": _concat,
+    "Flatten": _reshape,
+    "Gather": _gather,
+    "GatherND": _gather,
+    "Pad": _pad,
+    "Range": _range,
+    "Reshape": _reshape,
+    "ScatterND": _scatter,
+    "Slice": _slice,
+}

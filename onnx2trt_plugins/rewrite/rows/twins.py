@@ -1,0 +1,106 @@
+"""The fixed-size twins of a scope's tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnx2trt_plugins.errors import Declined
+from onnx2trt_plugins.model.builder import Builder
+from onnx2trt_plugins.model.fact import Dim, Source, source_of
+from onnx2trt_plugins.model.graph import Node, Tensor
+from onnx2trt_plugins.model.shapes import SHAPE_INPUTS
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A fixed-size tensor whose first `size` slices along `axis` are the original."""
+
+    tensor: Tensor
+    axis: int
+    size: Dim
+
+
+class Twins:
+    def __init__(self, b: Builder) -> None:
+        self.b, self.facts = b, b.facts
+        self.rows: dict[str, Rows] = {}
+        self.bounds: dict[str, Tensor] = {}
+        """Shape arithmetic redone on the twins' shapes."""
+        self.equal: dict[str, tuple[Tensor, Tensor]] = {}
+        """Originals, each with a tensor of the same value that needs no size tensor."""
+        self.counts: dict[Dim, Tensor] = {}
+        """Data-dependent sizes as 0-D int32 tensors."""
+
+    def touches(self, tensor: Tensor) -> bool:
+        return tensor.name in self.rows or tensor.name in self.bounds
+
+    def row_axis(self, tensor: Tensor) -> tuple[int, Dim]:
+        """The one axis whose size the data decides, and that size."""
+        dims = enumerate(self.facts[tensor].shape or ())
+        found = [(axis, dim) for axis, dim in dims if source_of([dim]) >= Source.COUNT]
+        if len(found) != 1:
+            raise Declined("its result does not have exactly one data-dependent dimension")
+        return found[0]
+
+    def count(self, size: Dim) -> Tensor:
+        if size not in self.counts:
+            total = None
+            for atoms, factor in self.facts.symbols.expand(size).items():
+                if len(atoms) > 1 or (atoms and atoms[0] not in self.counts):
+                    raise Declined("the size of its result does not follow from the count")
+                part = np.int32(factor)
+                term = self.b.Mul(self.counts[atoms[0]], part) if atoms else self.b.tensor(part)
+                total = term if total is None else self.b.Add(total, term)
+            self.counts[size] = total
+        return self.counts[size]
+
+    def add(self, old: Tensor, new: Tensor, count: Tensor | None = None) -> None:
+        """Record `new` as the twin of `old`, with the count of a size that starts here."""
+        axis, size = self.row_axis(old)
+        if count is not None:
+            self.counts.setdefault(size, count)
+        self.count(size)
+        self.rows[old.name] = Rows(new, axis, size)
+
+    def same(self, old: Tensor, new: Tensor) -> None:
+        self.equal[old.name] = old, new
+
+    def axes(self, node: Node) -> dict[int, int]:
+        """The row axis of each input that has a twin."""
+        return {i: self.rows[t.name].axis for i, t in enumerate(node.inputs) if t.name in self.rows}
+
+    def inputs(self, node: Node) -> list[Tensor]:
+        """What the node's twin reads."""
+        tensors = []
+        for index, tensor in enumerate(node.inputs):
+            if tensor.name in self.rows:
+                tensor = self.rows[tensor.name].tensor
+            elif tensor.name in self.bounds and tensor.name not in self.equal:
+                if index not in SHAPE_INPUTS.get(node.op, ()):
+                    raise Declined("it computes with the count itself")
+                tensor = self.bounds[tensor.name]
+            elif tensor.name and self.facts[tensor].data_dependent:
+                raise Declined("another of its inputs has a data-dependent size")
+            tensors.append(tensor)
+        return tensors
+
+    def copy(self, node: Node, inputs: list[Tensor]) -> list[Tensor]:
+        return self.b.many(node.op, len(node.outputs), *inputs, **node.attrs)
+
+    def positions(self, tensor: Tensor, axis: int) -> Tensor:
+        """0, 1, 2... along an axis, as int32."""
+        b = self.b
+        return b.Cast(b.Range(0, b.Gather(b.Shape(tensor), axis), 1), to=np.int32)
+
+    def masked(self, rows: Rows, fill: Any = 0) -> Tensor:
+        """The twin with `fill` in its unused rows."""
+        b, dtype = self.b, self.b.dtype(rows.tensor)
+        valid = b.Less(self.positions(rows.tensor, rows.axis), self.count(rows.size))
+        if after := b.rank(rows.tensor) - rows.axis - 1:
+            valid = b.Unsqueeze(valid, list(range(1, after + 1)))
+        if dtype == np.bool_ and isinstance(fill, int) and not fill:
+            return b.And(valid, rows.tensor)
+        return b.Where(valid, rows.tensor, np.array(fill, dtype) if np.isscalar(fill) else fill)

@@ -1,0 +1,107 @@
+"""TensorRT takes uint8 only at a model's ends; inside, the same numbers are held in float32."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnx2trt_plugins.model import graph as g
+from onnx2trt_plugins.model.evaluate import MOVES, fill_value
+from onnx2trt_plugins.model.graph import Node, Tensor
+from onnx2trt_plugins.rewrite.context import Context, Edit
+from onnx2trt_plugins.rewrite.proof import Case
+
+_WRAPPING = ("Add", "Sub", "Mul", "Div", "Mod")
+_UNCHANGED = (
+    *MOVES,
+    *("Pad", "GatherND", "GatherElements", "ScatterND", "ScatterElements", "Where", "TopK"),
+    *("DepthToSpace", "SpaceToDepth", "Resize", "MaxPool", "Clip", "Min", "Max", "Abs"),
+    *("ReduceMin", "ReduceMax", "ArgMin", "ArgMax", "NonZero", "Shape", "Size"),
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+)
+"""Ops that give the same numbers on floats."""
+
+
+def apply(ctx: Context) -> None:
+    carriers: dict[str, Tensor] = {}
+    for node in ctx.nodes("Cast", "ConstantOfShape", *_WRAPPING, *_UNCHANGED):
+        tensors = [t for t in (*node.inputs, *node.outputs) if t.name and _is_byte(ctx, t)]
+        if tensors and not _is_boundary(ctx, node, carriers) and not _is_inexact(node):
+            with ctx.attempt("uint8", node) as edit:
+                _restate(ctx, edit, node, carriers)
+
+
+def _is_byte(ctx: Context, tensor: Tensor) -> bool:
+    return ctx.facts[tensor].dtype == np.uint8
+
+
+def _is_boundary(ctx: Context, node: Node, carriers: dict[str, Tensor]) -> bool:
+    """A Cast of an input or to an output, or a node that moves quantized data."""
+    if _is_quantized(ctx, node):
+        return True
+    if node.op != "Cast":
+        return False
+    source, result = node.inputs[0], node.outputs[0]
+    if _is_byte(ctx, result):
+        return not result.outputs and ctx.facts[source].dtype in (np.float32, np.float16)
+    return source.name not in carriers and ctx.facts[result].dtype in (np.float32, np.float16)
+
+
+def _is_quantized(ctx: Context, node: Node) -> bool:
+    sources = g.upstream(node.inputs[:1], lambda t: not _is_byte(ctx, t))[0]
+    readers = [reader for tensor in node.outputs for reader in tensor.outputs]
+    return any("Quantize" in n.op or n.op.startswith("QLinear") for n in sources) or any(
+        n.op == "DequantizeLinear" and _is_byte(ctx, n.inputs[0]) for n in readers
+    )
+
+
+def _is_inexact(node: Node) -> bool:
+    blends = node.op == "Resize" and node.attrs.get("mode", "nearest") != "nearest"
+    return blends or node.attrs.get("reduction", "none") in ("add", "mul")
+
+
+def _restate(ctx: Context, edit: Edit, node: Node, carriers: dict[str, Tensor]) -> None:
+    def widen(tensor: Tensor) -> Tensor:
+        if not tensor.name or not _is_byte(ctx, tensor):
+            return tensor
+        if (value := ctx.facts[tensor].value) is not None:
+            return edit.tensor(value.astype(np.float32))
+        return (
+            carriers[tensor.name] if tensor.name in carriers else edit.Cast(tensor, to=np.float32)
+        )
+
+    inputs = [widen(tensor) for tensor in node.inputs]
+    old = node.outputs[:]
+    if node.op == "ConstantOfShape":
+        results = [edit.Expand(fill_value(node).astype(np.float32), inputs[0])]
+    elif node.op in _WRAPPING or (node.op == "Cast" and _is_byte(ctx, old[0])):
+        integers = [edit.cast(tensor, np.int32) for tensor in inputs]
+        total = integers[0] if node.op == "Cast" else edit.one(node.op, *integers)
+        results = [edit.Cast(edit.Mod(total, np.int32(256)), to=np.float32)]
+    else:
+        results = edit.many(node.op, len(old), *inputs, **node.attrs)
+    pairs = list(zip(old, results, strict=True))
+    new = [edit.Cast(result, to=np.uint8) if _is_byte(ctx, t) else result for t, result in pairs]
+    reason = "TensorRT has no uint8 inside a model"
+    if node.op in (*_WRAPPING, "Cast"):
+        free = {t.name: t for t in node.inputs if ctx.facts[t].value is None}
+        case = _every_value(ctx, node, list(free.values()))
+        # The carrier stands for its uint8 tensor on the new side.
+        stand_ins = {carriers[n].name: case[n].astype(np.float32) for n in free if n in carriers}
+        ends = [*free.values(), *(carriers[name] for name in free if name in carriers)]
+        edit.replace(old, new, inputs=ends, cases=[{**case, **stand_ins}], reason=reason)
+    else:
+        edit.commit(old, new, reason)
+    carriers.update((t.name, result) for t, result in pairs if _is_byte(ctx, t))
+
+
+def _every_value(ctx: Context, node: Node, tensors: list[Tensor]) -> Case:
+    """All pairs of bytes (but a zero divisor), on axes that no constant operand has."""
+    rank = max(ctx.facts[t].rank or 0 for t in node.inputs)
+    case = {}
+    for axis, tensor in enumerate(tensors):
+        dtype = ctx.facts[tensor].dtype
+        assert dtype is not None
+        divides = node.op in ("Div", "Mod") and tensor is node.inputs[1]
+        values = np.arange(divides, 256, 0.25 if dtype.kind == "f" else 1).astype(dtype)
+        case[tensor.name] = values.reshape(-1, *[1] * (rank + axis))
+    return case

@@ -1,0 +1,26 @@
+"""How the rest of the graph uses a tensor."""
+
+from __future__ import annotations
+
+from onnx2trt_plugins.model import graph as g
+from onnx2trt_plugins.model.graph import Node, Tensor
+from onnx2trt_plugins.model.shapes import COUNTING, SHAPE_INPUTS
+from onnx2trt_plugins.rewrite.context import Context
+
+
+def shape_user(ctx: Context, tensor: Tensor) -> Node | None:
+    """A node whose output shape the tensor's values decide, through integer arithmetic."""
+    stack, seen = [tensor], {tensor.name}
+    while stack:
+        top = stack.pop()
+        dtype = ctx.facts[top].dtype
+        if dtype is None or dtype.kind != "i":
+            continue
+        for node in top.outputs:
+            if not g.is_standard(node) or node.op in COUNTING or node.op in ("Shape", "Size"):
+                continue
+            if any(g.optional_input(node, i) is top for i in SHAPE_INPUTS.get(node.op, ())):
+                return node
+            stack += [t for t in node.outputs if t.name not in seen]
+            seen.update(t.name for t in node.outputs)
+    return None
