@@ -260,7 +260,7 @@ class Decoding(Op):
         """One level's anchors, `[N or 1, R, 4]`."""
         if self.takes_anchors:
             return b.Expand(given["anchors"][level], b.Concat(images, [1, 1], axis=0))
-        strides = given.get("strides", [np.float32(self.strides).reshape(-1, 2)])[0]
+        strides = given.get("strides", [np.array(self.strides, np.float32).reshape(-1, 2)])[0]
         stride = b.Gather(strides, level)
         far = 0.0 if self.anchor_format == "center_size" else 1.0
 
@@ -270,7 +270,8 @@ class Decoding(Op):
             return b.Mul(b.Unsqueeze(moved, [1, 2, 3][: 3 - axis]), coordinates)
 
         shift = b.Add(shifts(0, [0.0, 1.0, 0.0, far]), shifts(1, [1.0, 0.0, far, 0.0]))
-        grid = b.Add(shift, np.float32(self.base_anchors).reshape(self.level_count, -1, 4)[level])
+        base = np.array(self.base_anchors, np.float32).reshape(self.level_count, -1, 4)
+        grid = b.Add(shift, base[level])
         if self.anchor_order == "ahw":
             grid = b.Transpose(grid, perm=[2, 0, 1, 3])
         return shaped(b, grid, 1, rows, 4)

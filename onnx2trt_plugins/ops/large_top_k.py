@@ -33,7 +33,7 @@ class LargeTopK(Op):
     """Select the largest, or else the smallest."""
 
     def __post_init__(self) -> None:
-        require_range(self, "k", 0)
+        require_range(self, "k", 1)
 
     def body(self, b: Builder, *inputs: Tensor) -> Sequence[Tensor]:
         require(

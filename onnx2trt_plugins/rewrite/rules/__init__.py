@@ -2,18 +2,24 @@
 
 from collections.abc import Callable
 
+from onnx2trt_plugins.rewrite import settings
 from onnx2trt_plugins.rewrite.context import Context
 from onnx2trt_plugins.rewrite.rules import (
+    bounds,
     branches,
+    lengths,
+    nms,
     nonzero,
     pad,
     plugin_types,
     size_tensors,
+    top_k,
     uint8,
     unrolled,
 )
 
 RULES: list[Callable[[Context], None]] = [
+    bounds.release,
     unrolled.apply,
     branches.fold,
     uint8.apply,
@@ -21,9 +27,16 @@ RULES: list[Callable[[Context], None]] = [
     # Control flow
     branches.apply,
     # Single nodes
+    nms.apply,
+    top_k.apply,
     nonzero.apply,
     # The model as a whole
+    settings.apply,
     size_tensors.apply,
+    lengths.apply,
+    lengths.widen_convolutions,
+    bounds.apply,
     pad.apply,
+    settings.finish,
     plugin_types.apply,
 ]

@@ -1,0 +1,83 @@
+"""Each box plugin against its function body."""
+
+import numpy as np
+import pytest
+
+from onnx2trt_plugins.ops import BoxNms, LargeTopK
+from tests.boxes.cases import (
+    MAKERS,
+    SCORE_KINDS,
+    assert_same,
+    boxes_of,
+    empty_cases,
+    f32,
+    random_case,
+    scores_of,
+)
+from tests.boxes.stages import STAGES, stage
+from tests.gpu.agreement import run_both
+
+EMPTY = empty_cases()
+
+
+def check(op, inputs, misalign=False):
+    assert_same(op, *run_both(op, inputs, misalign=misalign))
+
+
+@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("name", MAKERS)
+def test_small(name, seed):
+    check(*random_case(name, seed), misalign=seed % 4 == 0)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("scale", [12, 150])
+@pytest.mark.parametrize("name", MAKERS)
+def test_larger(name, scale, seed):
+    check(*random_case(name, seed, scale))
+
+
+@pytest.mark.parametrize("name", EMPTY)
+def test_empty_tensors(name):
+    check(*EMPTY[name])
+
+
+@pytest.mark.parametrize("kind", SCORE_KINDS)
+@pytest.mark.parametrize("name", STAGES)
+def test_full_size(name, kind):
+    check(*stage(name, kind))
+
+
+@pytest.mark.parametrize("size", [1000, 4819, 20000])
+@pytest.mark.parametrize("layout", ["clustered", "apart", "equal", "chain"])
+def test_nms_layouts(layout, size):
+    rng = np.random.default_rng(size)
+    scores, place = rng.random(size, f32), np.arange(size, dtype=f32)[:, None]
+    boxes = {
+        "clustered": boxes_of(rng, (size,), 1000),
+        "apart": place * f32([10, 0, 10, 0]) + f32([0, 0, 9, 9]),
+        "equal": place * 0 + f32([0, 0, 9, 9]),
+        # Each box overlaps only its neighbours, so each decision waits for the one before.
+        "chain": place * f32([2, 0, 2, 0]) + f32([0, 0, 9, 9]),
+    }[layout]
+    scores = -place[:, 0] if layout == "chain" else scores
+    check(BoxNms(), [boxes[None], scores[None, None]])
+
+
+@pytest.mark.parametrize("threshold", [np.nextafter(f32(1 / 3), f32(side)) for side in (0, 1 / 3)])
+def test_iou_at_the_threshold(threshold):
+    boxes = f32([[[0, 0, 2, 1], [1, 0, 3, 1]]])
+    check(BoxNms(iou_threshold=float(threshold)), [boxes, f32([[[2, 1]]])])
+
+
+@pytest.mark.parametrize("kind", SCORE_KINDS)
+def test_nms_of_many_classes(kind):
+    rng = np.random.default_rng(0)
+    op = BoxNms(max_per_class=100, score_test="gt", score_threshold=0.5)
+    check(op, [boxes_of(rng, (2, 8400), 640), scores_of(rng, (2, 80, 8400), kind)])
+
+
+@pytest.mark.parametrize("kind", SCORE_KINDS)
+@pytest.mark.parametrize(("length", "k"), [(20000, 5000), (1_000_003, 12000), (70001, 70001)])
+def test_long_top_k(length, k, kind):
+    check(LargeTopK(k=k), [scores_of(np.random.default_rng(0), (2, length), kind)])
