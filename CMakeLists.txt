@@ -9,7 +9,7 @@ file(GLOB_RECURSE ops CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}"
 if(ONLY)
   list(FILTER ops INCLUDE REGEX "^plugin_src/[a-z]+/.*(${ONLY})")
 endif()
-file(GLOB host CONFIGURE_DEPENDS plugin_src/host/*.cpp)
+file(GLOB host CONFIGURE_DEPENDS plugin_src/host/*.cpp plugin_src/host/*.cu)
 add_plugin_library(onnx2trt_plugins ${ops} ${host})
 
 file(STRINGS pyproject.toml version REGEX "^version = ")
