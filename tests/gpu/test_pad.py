@@ -1,0 +1,109 @@
+"""DynamicPad against numpy and its function body."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from onnx2trt_plugins.compare import host
+from onnx2trt_plugins.ops import DynamicPad
+from onnx2trt_plugins.ops.pad import MODES
+from tests.gpu.agreement import assert_agrees
+from tests.gpu.tensors import DTYPES, assert_same_bits, node_of, noise, random_shape
+
+
+def numpy_pad(op, x):
+    crops, amounts = [slice(None)] * x.ndim, [(0, 0)] * x.ndim
+    for axis, before, after in zip(op.axes, op.begin, op.end, strict=True):
+        crops[axis] = slice(max(-before, 0), x.shape[axis] + min(after, 0))
+        amounts[axis] = max(before, 0), max(after, 0)
+    fill = {"constant_values": np.array(op.value).astype(x.dtype)} if op.mode == "constant" else {}
+    return np.pad(x[tuple(crops)], amounts, op.mode, **fill)
+
+
+def spell(op, x, form):
+    """The same pad with its value, begin or end as inputs, by the bits of `form`."""
+    begin, end = np.array(op.begin, np.int64), np.array(op.end, np.int64)
+    inputs = [x]
+    if form & 1:
+        inputs.append(np.array(op.value).astype(x.dtype))
+        op = replace(op, value=0.0, value_input=True)
+    if form & 2:
+        op, inputs = replace(op, begin=()), [*inputs, begin, begin]
+    if form & 4:
+        op, inputs = replace(op, end=()), [*inputs, end]
+    return op, inputs
+
+
+def check(op, x, form=0, **options):
+    spelt, inputs = spell(op, x, form)
+    (actual,) = host.run_node(node_of(spelt, inputs), inputs, **options)
+    assert_same_bits(actual, numpy_pad(op, x))
+
+
+def random_op(rng, shape):
+    count = rng.integers(1, min(len(shape), 4) + 1)
+    axes = sorted(rng.choice(len(shape), count, replace=False).tolist())
+    begin, end = (
+        tuple(int(rng.integers(-((shape[a] - 1) // 2), min(shape[a], 40) + 1)) for a in axes)
+        for _ in range(2)
+    )
+    return DynamicPad(tuple(axes), begin, end, str(rng.choice(MODES)), 3.0)
+
+
+@pytest.mark.parametrize("seed", range(144))
+def test_random(seed):
+    rng = np.random.default_rng(seed)
+    x = noise(rng, random_shape(rng, rng.choice([30, 5000, 10**6, 10**6])), DTYPES[seed % 9])
+    check(random_op(rng, x.shape), x, seed % 8, misalign=rng.random() < 0.3)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_agrees_with_its_body(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.random(random_shape(rng, 100_000), np.float32)
+    assert_agrees(*spell(random_op(rng, x.shape), x, seed % 8))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])
+@pytest.mark.parametrize("channels", [1, 3, 96])
+def test_images(mode, dtype, channels):
+    x = noise(np.random.default_rng(0), (288 // channels, 37, 131, channels), dtype)
+    check(DynamicPad((1, 2), (1, 3), (2, 1), mode, 5.0), x, misalign=channels == 3)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("shape", [(1, 1), (2, 3), (5, 80)])
+def test_amounts_of_many_times_the_size(mode, shape):
+    x = noise(np.random.default_rng(0), shape, np.int32)
+    check(DynamicPad((0, 1), (311, 402), (290, 517), mode), x, 6)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_all_eight_axes(mode):
+    x = noise(np.random.default_rng(0), (2, 3, 2, 2, 3, 2, 2, 70), np.float16)
+    check(DynamicPad(tuple(range(8)), (1, -1) * 4, (0, 2) * 4, mode), x, 7)
+
+
+@pytest.mark.parametrize("shape", [(0, 4), (3, 0), (0, 300_000), (300_000, 0)])
+def test_empty_input(shape):
+    check(DynamicPad((1,), (2,), (1,), value=7.0), np.zeros(shape, np.float32))
+    check(DynamicPad((0, 1), (1, 2), (0, 1), value=7.0), np.zeros(shape, np.float32))
+
+
+def test_crops_more_than_there_is():
+    (actual,) = assert_agrees(DynamicPad((0,), (-5,), (6,), value=2.0), [np.ones(3, np.float32)])
+    assert actual.tolist() == [2] * 4
+
+
+@pytest.mark.parametrize("value", [-np.inf, np.nan, -0.0, 0.1])
+@pytest.mark.parametrize("dtype", DTYPES[5:8])
+def test_values(dtype, value):
+    check(DynamicPad((0,), (1,), (1,), value=value), np.ones(3, dtype))
+
+
+def test_nothing_to_reflect_is_refused():
+    with pytest.raises(host.PluginError, match="only be padded in constant mode"):
+        inputs = [np.zeros((2, 0), np.float32)]
+        host.run_node(node_of(DynamicPad((1,), (1,), (1,), "reflect"), inputs), inputs)
