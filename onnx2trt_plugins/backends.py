@@ -20,6 +20,8 @@ class Backend:
     lacks: frozenset[str]
     #: Whether plugins may take bool and uint8 tensors.
     plugin_bool: bool
+    #: Whether a size may be computed from floating-point data without a plugin.
+    shapes_from_data: bool
     #: Build options that it does not have, by their Python names.
     lacks_options: frozenset[str]
     builds_without_gpu: bool
@@ -45,6 +47,7 @@ TENSORRT = Backend(
     trtexec="trtexec",
     lacks=frozenset(),
     plugin_bool=False,
+    shapes_from_data=True,
     lacks_options=frozenset({"compute_capabilities"}),
     builds_without_gpu=False,
     capabilities=(((7, 5), (99, 9)),),
@@ -60,6 +63,7 @@ TENSORRT_RTX = Backend(
     trtexec="tensorrt_rtx",
     lacks=frozenset({"NonZero", "NonMaxSuppression", "RoiAlign"}),
     plugin_bool=True,
+    shapes_from_data=False,
     # It picks kernels when the engine is loaded, so it has nothing to time or cache.
     lacks_options=frozenset(
         {"timing_cache", "version_compatible", "hardware_compatibility", "triton_repo"}

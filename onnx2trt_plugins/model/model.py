@@ -64,7 +64,9 @@ class Model:
         proto.ir_version = max(header.ir_version, oldest)
         used = {(node.domain, node.op) for node in nodes if node.domain} & set(self.functions)
         proto.functions.extend(self.functions[key] for key in sorted(used))
-        return proto, [export.tensor_proto(c) for c in export.constants(graph.nodes, graph.outputs)]
+        fed = {tensor.name for tensor in graph.inputs}
+        stored = export.constants(graph.nodes, graph.outputs)
+        return proto, [export.tensor_proto(c) for c in stored if c.name not in fed]
 
     def _with_weights(
         self, proto: onnx.ModelProto, weights: list[onnx.TensorProto]

@@ -57,6 +57,8 @@ def _combine(node: Node, dims: tuple[Dim, ...], symbols: Symbols) -> Dim:
         return symbols.product(dims)
     if op == "Div" and (quotient := symbols.quotient(first, last)) is not None:
         return quotient
+    if op == "Min" and first in symbols.sizes and isinstance(last, int) and last >= 0:
+        return symbols.dim((op, *dims), source_of(dims)) if last else 0
     if op in ("Min", "Max") and len(set(dims)) == 1:
         return first
     if op == "Equal" and first == last:

@@ -102,6 +102,7 @@ class Op:
         b.model.functions[function.domain, function.name] = function
         if self.shape_inputs():
             attributes[SHAPE_INPUTS_ATTRIBUTE] = list(self.shape_inputs())
+        attributes["plugin_namespace"] = ""  # without it, newer parsers prefer the function
         node = b.node(function.name, len(function.output), tensors, attributes, function.domain)
         return list(node.outputs)
 
@@ -138,7 +139,8 @@ def _function(op: Op, _text: str, signature: Signature, opset: int) -> onnx.Func
         helper.make_node("Constant", [], [c.name], value=export.tensor_proto(c))
         for c in export.constants(nodes)
     ]
-    declared = list(op.attributes()) + [SHAPE_INPUTS_ATTRIBUTE] * bool(op.shape_inputs())
+    declared = [*op.attributes(), "plugin_namespace"]
+    declared += [SHAPE_INPUTS_ATTRIBUTE] * bool(op.shape_inputs())
     function = helper.make_function(
         PLUGIN_DOMAIN,
         type(op).__name__,

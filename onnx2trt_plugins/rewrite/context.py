@@ -14,7 +14,7 @@ from onnx2trt_plugins.backends import BACKENDS, Backend
 from onnx2trt_plugins.errors import ConversionError, Declined
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.builder import Builder
-from onnx2trt_plugins.model.export import onnx_dtype
+from onnx2trt_plugins.model.export import constants, onnx_dtype
 from onnx2trt_plugins.model.facts import Facts
 from onnx2trt_plugins.model.graph import Graph, Node, Tensor
 from onnx2trt_plugins.model.model import Model
@@ -193,6 +193,7 @@ class Edit(Builder):
         for tensor in starts:
             if tensor.name not in names:
                 raise Declined(f"the subgraph also depends on {tensor.name!r}")
+        starts += [constant for constant in constants(nodes) if constant.name in names]
         proto = self.model.extract(nodes, starts, outputs)
         for info, tensor in zip(proto.graph.input, starts, strict=True):
             info.type.tensor_type.elem_type = onnx_dtype(self.dtype(tensor))

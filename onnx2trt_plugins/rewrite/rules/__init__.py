@@ -19,7 +19,6 @@ from onnx2trt_plugins.rewrite.rules import (
 )
 
 RULES: list[Callable[[Context], None]] = [
-    bounds.release,
     unrolled.apply,
     branches.fold,
     uint8.apply,

@@ -16,7 +16,8 @@ from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.ops.base import MAX_RANK, PLUGIN_TYPES
 from onnx2trt_plugins.ops.pad import DynamicPad
 from onnx2trt_plugins.rewrite.context import Context, Edit
-from onnx2trt_plugins.rewrite.proof import Case, close, random_values
+from onnx2trt_plugins.rewrite.convolutions import conv_cases, conv_tolerance
+from onnx2trt_plugins.rewrite.proof import Case, random_values
 from onnx2trt_plugins.rewrite.usage import shape_user
 
 
@@ -110,8 +111,12 @@ def _replace(ctx: Context, edit: Edit, pad: Pad) -> None:
         inputs += [edit.Gather(amounts, [place[0] for place in pad.places.values()])] * 2
     if not end:
         inputs += [edit.Gather(amounts, [place[1] for place in pad.places.values()])]
-    free = [t for t in pad.node.inputs[:3] if t.name and ctx.facts[t].source != Source.CONSTANT]
-    edit.replace(pad.node.outputs[:], op.add(edit, *inputs), inputs=free, cases=_cases(ctx, pad))
+    new = op.add(edit, *inputs)
+    edit.replace(pad.node.outputs[:], new, inputs=_variables(ctx, pad), cases=_cases(ctx, pad))
+
+
+def _variables(ctx: Context, pad: Pad) -> list[Tensor]:
+    return [t for t in pad.node.inputs[:3] if t.name and ctx.facts[t].source != Source.CONSTANT]
 
 
 def _as_attribute(value: np.ndarray | None) -> float | None:
@@ -160,32 +165,18 @@ def _fold(ctx: Context, edit: Edit, pad: Pad) -> None:
     extra = np.zeros((2, pad.rank), np.int64)
     extra[:, list(pad.places)] = pad.constants(0), pad.constants(1)
     convs = list(pad.node.outputs[0].outputs)
-    new, rng = [], np.random.default_rng(0)
+    new = []
     for conv in convs:
         attributes = {name: value for name, value in conv.attrs.items() if name != "auto_pad"}
         attributes["pads"] = (extra[:, 2:].ravel() + attributes.get("pads", 0)).tolist()
         new.append(edit.Conv(pad.data, *conv.inputs[1:], **attributes))
-    # One filter a group, with random weights, shows as much as the real ones and costs nothing.
-    filters = {t.name: t for conv in convs for t in conv.inputs[1:] if t.name}
-    case, reach = {}, 1
-    for conv in convs:
-        groups = conv.attrs.get("group", 1)
-        _, depth, *kernel = ctx.facts[conv.inputs[1]].static_shape or ()
-        reach = max(reach, max(kernel) * max(conv.attrs.get("dilations", [1])))
-        for tensor, shape in zip(
-            conv.inputs[1:], ((groups, depth, *kernel), (groups,)), strict=False
-        ):
-            case[tensor.name] = random_values(edit.dtype(pad.data), shape, rng)
-    shapes = ((1, groups * depth, *[reach + more] * (pad.rank - 2)) for more in (0, 1, 4))
-    cases = ({**case, pad.data.name: random_values(edit.dtype(pad.data), s, rng)} for s in shapes)
-    tolerance = 1e-4 if edit.dtype(pad.data).itemsize > 2 else 1e-2
     edit.op = "Pad"
     edit.replace(
         [conv.outputs[0] for conv in convs],
         new,
-        inputs=[pad.data, *filters.values()],
-        cases=cases,
-        compare=close(tolerance, tolerance),
+        inputs=[pad.data, *(tensor for conv in convs for tensor in conv.inputs[1:] if tensor.name)],
+        cases=conv_cases(edit, pad.data, convs),
+        compare=conv_tolerance(edit, convs[0]),
         reason="its zeros are the next Conv's own padding",
     )
 
@@ -207,8 +198,7 @@ def _restate(ctx: Context, edit: Edit, pad: Pad) -> None:
     (index,) = evaluate(node, positions, edit.opset)
     fill = edit.Reshape(pad.value if pad.fill is None else pad.fill, [1])
     result = edit.Gather(edit.Concat(edit.Reshape(pad.data, [size]), fill, axis=0), index)
-    free = [t for t in node.inputs[:3] if t.name and ctx.facts[t].source != Source.CONSTANT]
-    rng = np.random.default_rng(0)
+    free, rng = _variables(ctx, pad), np.random.default_rng(0)
     case = {
         t.name: random_values(edit.dtype(t), ctx.facts[t].static_shape or (), rng) for t in free
     }

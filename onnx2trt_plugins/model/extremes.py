@@ -1,0 +1,122 @@
+"""The greatest of shape-derived values over a profile, found by trying every shape in it."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from onnx2trt_plugins.errors import Declined
+from onnx2trt_plugins.model import graph as g
+from onnx2trt_plugins.model.evaluate import ELEMENTWISE, MOVES, evaluate
+from onnx2trt_plugins.model.fact import MAX_TERMS, Dim
+from onnx2trt_plugins.model.facts import Facts
+from onnx2trt_plugins.model.graph import Node, Tensor
+from onnx2trt_plugins.model.profiles import Profile
+
+MAX_SHAPES = 2**25
+"""The most combinations of dimensions that one value may depend on: about 5800 x 5800."""
+
+_REDUCTIONS = {"ReduceMin": np.minimum, "ReduceMax": np.maximum, "ReduceProd": np.multiply}
+
+
+class Sweep:
+    """Each element of a small tensor is held as an array with an axis for each free dimension."""
+
+    def __init__(self, facts: Facts, profile: Profile) -> None:
+        self.facts = facts
+        self._tensors: dict[str, np.ndarray] = {}
+        self._symbols: dict[Dim, np.ndarray] = {}
+        free = [
+            (dim, low, high)
+            for tensor in facts.model.graph.inputs
+            if (shapes := profile.get(tensor.name))
+            for dim, low, high in zip(
+                facts[tensor].shape or (), shapes.min, shapes.max, strict=False
+            )
+            if isinstance(dim, str) and high - low < MAX_SHAPES
+        ]
+        for axis, (dim, low, high) in enumerate(free[:32]):  # numpy's limit on axes
+            self._symbols[dim] = np.arange(low, high + 1).reshape(-1, *[1] * axis)
+
+    def greatest(self, tensor: Tensor) -> list[float]:
+        """The greatest value of each element."""
+        return [_known(element).max().item() for element in self._elements(tensor).ravel()]
+
+    def learn(self, sizes: Tensor, result: Tensor) -> None:
+        """Take note that `result` has the shape that `sizes` holds."""
+        dims = self.facts[result].shape or ()
+        self._symbols.update(zip(dims, self._elements(sizes).ravel(), strict=False))
+
+    def _elements(self, tensor: Tensor) -> np.ndarray:
+        if tensor.name not in self._tensors:
+            fact, node = self.facts[tensor], g.producer(tensor)
+            if fact.size > MAX_TERMS:
+                raise Declined(f"it depends on {tensor.name!r}, which is no short vector")
+            shape = fact.static_shape or ()
+            if fact.value is not None:
+                results = [_pack([np.asarray(v) for v in fact.value.ravel()], shape)]
+            elif g.is_standard(node, "Shape"):
+                results = [_pack(list(map(self._dimension, fact.elements() or ())), shape)]
+            elif g.is_standard(node):
+                results = self._compute(node)
+            else:
+                raise Declined(f"it depends on {tensor.name!r}")
+            names = [tensor.name] if len(results) == 1 else [t.name for t in node.outputs]
+            self._tensors.update(zip(names, results, strict=True))
+        return self._tensors[tensor.name]
+
+    def _dimension(self, dim: Dim) -> np.ndarray:
+        """An unknown one matters only if it is used, and most elements of a Shape are not."""
+        return np.asarray(dim) if isinstance(dim, int) else self._symbols.get(dim, _UNKNOWN)
+
+    def _compute(self, node: Node) -> list[np.ndarray]:
+        opset = self.facts.model.opset
+        if node.op in MOVES or node.op in _REDUCTIONS:
+            moved = len(node.inputs) if node.op == "Concat" else 1
+            rest = [self.facts[t].value if t.name else None for t in node.inputs[moved:]]
+            if any(v is None and t.name for v, t in zip(rest, node.inputs[moved:], strict=True)):
+                raise Declined(f"it depends on the {node.op} {g.label(node)!r}")
+            arrays = [self._elements(tensor) for tensor in node.inputs[:moved]]
+            if node.op in MOVES:
+                pool = np.concatenate([array.ravel() for array in arrays])
+                starts = np.cumsum([0] + [array.size for array in arrays])
+                places = [
+                    s + np.arange(a.size).reshape(a.shape)
+                    for s, a in zip(starts, arrays, strict=False)
+                ]
+                results = evaluate(node, [*places, *rest], opset)
+                return [pool[place.ravel()].reshape(place.shape) for place in results]
+            if self.facts[node.outputs[0]].size == 1:
+                total, *others = map(_known, arrays[0].ravel())
+                for other in others:
+                    total = _REDUCTIONS[node.op](*_fitting(total, other))
+                return [_pack([total], self.facts[node.outputs[0]].static_shape or ())]
+        elif node.op in ELEMENTWISE or node.op in ("Cast", "Mod"):
+            arrays = np.broadcast_arrays(*map(self._elements, node.inputs))  # type: ignore[assignment]
+            operands = zip(*(array.ravel() for array in arrays), strict=True)
+            results = [evaluate(node, _fitting(*map(_known, x)), opset)[0] for x in operands]
+            return [_pack(results, arrays[0].shape)]
+        raise Declined(f"it depends on the {node.op} {g.label(node)!r}")
+
+
+_UNKNOWN = np.zeros(0)
+
+
+def _known(element: np.ndarray) -> np.ndarray:
+    if element is _UNKNOWN:
+        raise Declined("it depends on the size of a tensor inside the model")
+    return element
+
+
+def _fitting(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+    if math.prod(np.broadcast_shapes(*(array.shape for array in arrays))) > MAX_SHAPES:
+        raise Declined(f"the profile holds more than {MAX_SHAPES:,} shapes that it depends on")
+    return arrays
+
+
+def _pack(elements: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    packed = np.empty(len(elements), object)
+    for index, element in enumerate(elements):
+        packed[index] = element
+    return packed.reshape(shape)
