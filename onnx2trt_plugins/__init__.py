@@ -1,0 +1,59 @@
+"""Converts ONNX models to TensorRT engines, with CUDA plugins for what TensorRT lacks."""
+
+import importlib
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from onnx2trt_plugins.api.by_hand import add_node as add_node
+    from onnx2trt_plugins.api.by_hand import load_graph as load_graph
+    from onnx2trt_plugins.api.by_hand import replace_subgraph as replace_subgraph
+    from onnx2trt_plugins.api.compare import compare as compare
+    from onnx2trt_plugins.api.convert import convert as convert
+    from onnx2trt_plugins.api.inspect import inspect as inspect
+    from onnx2trt_plugins.api.results import Report as Report
+    from onnx2trt_plugins.api.rewrite import rewrite as rewrite
+    from onnx2trt_plugins.compare.outputs import CompareFunc as CompareFunc
+    from onnx2trt_plugins.engine.library import library_path as library_path
+    from onnx2trt_plugins.errors import ConversionError as ConversionError
+    from onnx2trt_plugins.errors import Error as Error
+    from onnx2trt_plugins.errors import UsageError as UsageError
+
+__version__ = "0.1.0"
+
+#: Each public name and its module, which is imported on first use so that `--help` is instant.
+_EXPORTS = {
+    "add_node": "api.by_hand",
+    "load_graph": "api.by_hand",
+    "replace_subgraph": "api.by_hand",
+    "compare": "api.compare",
+    "convert": "api.convert",
+    "inspect": "api.inspect",
+    "rewrite": "api.rewrite",
+    "CompareFunc": "compare.outputs",
+    "Report": "api.results",
+    "library_path": "engine.library",
+    "ConversionError": "errors",
+    "Error": "errors",
+    "UsageError": "errors",
+}
+__all__ = list(_EXPORTS)
+
+
+class _Package(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name not in _EXPORTS:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the subpackages `rewrite` and `compare` must not hide the verbs of those names.
+        if not (name in _EXPORTS and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *_EXPORTS]
+
+
+sys.modules[__name__].__class__ = _Package

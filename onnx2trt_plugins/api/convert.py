@@ -1,0 +1,199 @@
+"""`convert`: rewrite, build, check, and only then write."""
+
+import shutil
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from typing_extensions import Unpack
+
+from onnx2trt_plugins.api import extents
+from onnx2trt_plugins.api.destination import Destination
+from onnx2trt_plugins.api.draft import Draft, load_draft
+from onnx2trt_plugins.api.inspect import convert_command
+from onnx2trt_plugins.api.keywords import ConvertKeywords, check_keywords, texts
+from onnx2trt_plugins.api.outputs import PathLike
+from onnx2trt_plugins.api.results import Engine, Report, reporting
+from onnx2trt_plugins.backends import Backend
+from onnx2trt_plugins.engine import builder, choice, gpu, loading, process, triton
+from onnx2trt_plugins.engine.options import (
+    BuildOptions,
+    parse_capabilities,
+    parse_workspace,
+    refuse_if_lacking,
+)
+from onnx2trt_plugins.engine.profiles import lacking_shapes
+from onnx2trt_plugins.errors import UsageError
+from onnx2trt_plugins.model import files
+
+
+def convert(
+    model: PathLike, output: PathLike | None = None, **keywords: Unpack[ConvertKeywords]
+) -> Report:
+    """Builds an engine and writes it, with the plugin library beside it.
+
+    Raises UsageError for a wrong call or an unreadable file, and ConversionError where the
+    model cannot be converted or a check fails. Either way, older outputs stay as they were.
+    """
+    check_keywords(keywords, ConvertKeywords)
+    backend = choice.choose_backend(keywords.get("backend"))
+    options = _build_options(keywords, backend)
+    destination = Destination.of(model, output, keywords)
+    with (
+        reporting(Report("convert", str(model)), keywords.get("report")) as report,
+        tempfile.TemporaryDirectory(prefix="onnx2trt-") as folder,
+        destination.folders(),
+    ):
+        outputs = [*destination.files, keywords.get("save_onnx"), options.timing_cache]
+        draft = load_draft(model, _for_backend(keywords, backend), outputs)
+        _require_shapes(draft, keywords, output)
+        if not options.compute_capabilities:  # which name the GPU of another machine
+            choice.check_gpu(backend)
+        _Conversion(draft, backend, options, keywords, report, Path(folder)).run(destination)
+    return report
+
+
+def _for_backend(keywords: ConvertKeywords, backend: Backend) -> ConvertKeywords:
+    return {**keywords, "backend": backend.name}
+
+
+def _build_options(keywords: ConvertKeywords, backend: Backend) -> BuildOptions:
+    workspace, cache = keywords.get("workspace"), keywords.get("timing_cache")
+    capabilities = parse_capabilities(texts(keywords.get("compute_capabilities", ())), backend)
+    device = gpu.local_gpu()
+    if not capabilities and device and device.capability in backend.opt_in_capabilities:
+        capabilities = (device.capability,)
+    options = BuildOptions(
+        embed=keywords.get("embed", False),
+        tf32=keywords.get("tf32", True),
+        workspace=None if workspace is None else parse_workspace(workspace),
+        optimization_level=keywords.get("optimization_level"),
+        timing_cache=None if cache is None else Path(cache),
+        version_compatible=keywords.get("version_compatible", False),
+        hardware_compatibility=keywords.get("hardware_compatibility"),
+        compute_capabilities=capabilities,
+    )
+    options.check(backend)
+    if keywords.get("triton_repo"):
+        refuse_if_lacking(backend, "triton_repo")
+    return options
+
+
+def _require_shapes(draft: Draft, keywords: ConvertKeywords, output: PathLike | None) -> None:
+    if lacking := lacking_shapes(draft.inputs, draft.profiles):
+        names = ", ".join(repr(entry.name) for entry in lacking)
+        raise UsageError(
+            f"the engine needs a range of shapes for {names}; fill in the blanks and run:\n"
+            f"  {convert_command(draft, keywords, output)}"
+        )
+
+
+class _Conversion:
+    def __init__(
+        self,
+        draft: Draft,
+        backend: Backend,
+        options: BuildOptions,
+        keywords: ConvertKeywords,
+        report: Report,
+        folder: Path,
+    ) -> None:
+        self.draft, self.backend, self.options = draft, backend, options
+        self.keywords, self.report, self.folder = keywords, report, folder
+        self.progress = keywords.get("progress") or (lambda step, share: None)
+        self.engine = folder / "model.engine"
+
+    def run(self, destination: Destination) -> None:
+        self.progress("Rewriting", 0.0)
+        self.draft.rewrite(self.report)
+        verifier = None
+        if verify := self.keywords.get("verify"):
+            from onnx2trt_plugins.api.verify import Verifier
+
+            self.progress("Comparing", 0.0)
+            asked = {} if isinstance(verify, bool) else verify
+            shapes = {name: value for name, value in self.keywords.items() if "_shapes" in name}
+            verifier = Verifier(self.draft, {**shapes, **asked}, self.report, self.folder)
+            verifier.check_rewrite()
+        sizes = extents.output_bytes(self.draft.model, self.draft.profiles.shapes)
+        self.draft.finish(self.report)
+        built = self._build(destination.name)
+        ran = verifier is not None and verifier.check_engine(self.engine, self.backend)
+        libraries = self._write(destination, built)
+        self.report.engine = Engine(
+            path=str(destination.engine),
+            bytes=self.engine.stat().st_size,
+            runtime=self.backend.title,
+            runtime_version=built.version,
+            build_seconds=round(built.seconds, 3),
+            plugin_layers=built.plugin_layers,
+            activation_bytes=built.activation_bytes,
+            output_bytes=sizes,
+            inputs=built.inputs,
+            outputs=built.outputs,
+            libraries=[str(library) for library in libraries],
+            embedded=self.options.embed and bool(libraries),
+            load_with=self._load_lines(destination, libraries),
+            ran=ran,
+        )
+
+    def _build(self, name: str) -> builder.Built:
+        draft = self.draft
+        nodes = draft.plugin_nodes
+        taken: set[str] = set()
+        for node in nodes:  # a layer is traced to its node by name
+            if not node.name or node.name in taken:
+                node.name = draft.model.names.fresh(node.name or node.op)
+            taken.add(node.name)
+        files.save(draft.model, self.folder / "model.onnx")
+        profiles = zip(draft.profiles.shapes, draft.profiles.values, strict=True)
+        job = builder.Job(
+            name=f"{name} [{self.report.precision}]",
+            model=self.folder / "model.onnx",
+            engine=self.engine,
+            libraries=draft.our_libraries + draft.own.libraries,
+            plugin_nodes=[(node.name, node.op) for node in nodes],
+            profiles=[
+                {name: (ends.min, ends.opt, ends.max) for name, ends in (shapes | values).items()}
+                for shapes, values in profiles
+            ],
+            options=self.options,
+        )
+        return process.call(self.backend, builder.build, job, progress=self.progress)
+
+    def _write(self, destination: Destination, built: builder.Built) -> list[Path]:
+        """No file takes its place until all are written. Returns the libraries to load."""
+        draft = self.draft
+        copies = dict.fromkeys(destination.engines, self.engine)
+        libraries = [destination.engine.with_name(path.name) for path in draft.our_libraries]
+        for source in draft.our_libraries:
+            copies |= {path.with_name(source.name): source for path in destination.engines}
+        with ExitStack() as stack:
+            for target, source in copies.items():
+                shutil.copyfile(source, stack.enter_context(files.atomic(target)))
+            if destination.repository:
+                batch = extents.max_batch(draft.model, draft.profiles, built.inputs)
+                count = len(draft.profiles.shapes)
+                text = triton.config_text(
+                    destination.name, built.inputs, built.outputs, batch, count
+                )
+                config = triton.config_path(destination.repository, destination.name)
+                stack.enter_context(files.atomic(config)).write_text(text, encoding="ascii")
+            if saved := self.keywords.get("save_onnx"):
+                files.save(draft.model, saved)
+                self.report.onnx = str(saved)
+        return libraries + draft.own.libraries
+
+    def _load_lines(self, destination: Destination, libraries: list[Path]) -> dict[str, str]:
+        arguments = self.backend, destination.engine, libraries, self.options
+        lines = {
+            "python": loading.python_lines(*arguments),
+            "trtexec": loading.trtexec_line(*arguments),
+        }
+        if destination.repository:
+            folder = destination.engines[-1].parent
+            served = [folder / path.name for path in self.draft.our_libraries]
+            served = [] if self.options.embed else served + self.draft.own.libraries
+            host_code = loading.needs_host_code(libraries, self.options)
+            lines["triton"] = triton.server_line(destination.repository, served, host_code)
+        return lines

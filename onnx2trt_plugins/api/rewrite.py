@@ -1,0 +1,25 @@
+"""`rewrite`: an ONNX file with plugin nodes, and no engine."""
+
+from typing_extensions import Unpack
+
+from onnx2trt_plugins.api.draft import load_draft
+from onnx2trt_plugins.api.keywords import RewriteKeywords, check_keywords
+from onnx2trt_plugins.api.outputs import PathLike
+from onnx2trt_plugins.api.results import Report, reporting
+from onnx2trt_plugins.model import files
+
+
+def rewrite(model: PathLike, output: PathLike, **keywords: Unpack[RewriteKeywords]) -> Report:
+    """Writes the model with plugin nodes. Without `backend` the file suits both back ends.
+
+    Raises UsageError for a wrong call or an unreadable file, and ConversionError where the
+    model cannot be converted.
+    """
+    check_keywords(keywords, RewriteKeywords)
+    with reporting(Report("rewrite", str(model)), keywords.get("report")) as report:
+        draft = load_draft(model, keywords, [output])
+        draft.rewrite(report)
+        draft.finish(report)
+        files.save(draft.model, output)
+        report.onnx = str(output)
+    return report

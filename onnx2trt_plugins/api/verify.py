@@ -1,0 +1,57 @@
+"""`convert --verify`: the original against the rewritten file, and that against the engine."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from onnx2trt_plugins.api.compare import compare
+from onnx2trt_plugins.api.draft import Draft
+from onnx2trt_plugins.api.results import Report
+from onnx2trt_plugins.backends import Backend
+from onnx2trt_plugins.engine import choice
+from onnx2trt_plugins.errors import ConversionError
+from onnx2trt_plugins.model import files
+
+
+class Verifier:
+    def __init__(self, draft: Draft, keywords: Mapping[str, Any], report: Report, folder: Path):
+        self.draft, self.keywords, self.report, self.folder = draft, keywords, report, folder
+        #: The file whose results the engine must give.
+        self.reference = draft.path
+
+    def check_rewrite(self) -> None:
+        """Runs on the CPU, and must come before `--map` makes nodes that no CPU can run."""
+        draft, options = self.draft, self.draft.options
+        rewritten = self.folder / "rewritten.onnx"
+        files.save(draft.model, rewritten)
+        if options.static_outputs or options.raw_masks or options.settings:
+            # These change the results on purpose, so the original is no reference for them.
+            self.reference = rewritten
+            plain = replace(options, static_outputs=False, raw_masks=False, settings={})
+            again = replace(draft, model=files.load(draft.path, draft.own.ops), options=plain)
+            again.rewrite(Report("rewrite", str(draft.path)))
+            rewritten = self.folder / "unchanged.onnx"
+            files.save(again.model, rewritten)
+            self.report.notes.append(
+                "The original was compared with a rewrite without --set, --static-outputs and "
+                "--raw-masks, which change the results."
+            )
+        self._compare(draft.path, rewritten, "the rewritten model")
+
+    def check_engine(self, engine: Path, backend: Backend) -> bool:
+        """Whether the engine could be run here."""
+        if not choice.can_run(backend):
+            return False
+        libraries = self.draft.own.libraries
+        self._compare(
+            self.reference, engine, "the engine", backend=backend.name, plugin_libs=libraries
+        )
+        return True
+
+    def _compare(self, reference: Path, candidate: Path, title: str, **more: Any) -> None:
+        comparison = compare(reference, candidate, **self.keywords, **more)
+        names = {"a": str(self.draft.path), "b": title}
+        self.report.verification.append(comparison.to_json() | names)
+        if not comparison.passed:
+            raise ConversionError(f"--verify failed on {title}: {comparison.summary}")

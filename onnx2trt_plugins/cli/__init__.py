@@ -1,0 +1,91 @@
+"""The command line: it parses, calls `api` and prints."""
+
+import importlib
+import os
+import signal
+import sys
+from typing import Any
+
+import click
+
+from onnx2trt_plugins import __version__
+from onnx2trt_plugins.cli.printing import complain
+from onnx2trt_plugins.errors import Error
+
+#: Each is a module here that defines `command` and imports nothing heavy until it runs.
+COMMANDS = ("convert", "rewrite", "inspect", "compare", "plugins")
+
+
+def _enable_debug(ctx: click.Context, _: click.Parameter, enabled: bool) -> None:
+    if enabled:
+        import logging
+
+        ctx.meta["debug"] = True
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("onnx2trt_plugins").setLevel(logging.DEBUG)
+
+
+_debug_option = click.option(
+    "--debug",
+    is_flag=True,
+    expose_value=False,
+    callback=_enable_debug,
+    help="Show TensorRT's log, and a traceback on failure.",
+)
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name in COMMANDS and name not in self.commands:
+            command = importlib.import_module(f"{__name__}.{name}").command
+            self.add_command(_debug_option(command), name)
+        return self.commands.get(name)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """Turns every failure into one message and an exit code."""
+        # A CI runner cancels with SIGTERM; unwinding removes the temporary files.
+        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            complain("interrupted")
+            sys.exit(128 + signal.SIGINT)
+        except (click.exceptions.Exit, click.Abort, BrokenPipeError):
+            raise
+        except Exception as error:
+            sys.exit(report_failure(error))
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+
+def report_failure(error: Exception, subject: str = "") -> int:
+    """Prints an error as one message and returns its exit code."""
+    if click.get_current_context().meta.get("debug"):
+        import traceback
+
+        traceback.print_exception(error)
+    if isinstance(error, click.ClickException):
+        message, code = error.format_message(), error.exit_code
+    elif isinstance(error, Error):
+        message, code = str(error), error.exit_code
+    elif isinstance(error, OSError) and error.errno:
+        where = f"{error.filename}: " if error.filename else ""
+        message, code = where + os.strerror(error.errno), 2
+    else:
+        message, code = f"unexpected {type(error).__name__}: {error} (--debug shows where)", 1
+    complain(f"{subject}: {message}" if subject else message)
+    return code
+
+
+@click.group(
+    "onnx2trt-plugins",
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__)
+@_debug_option
+def main() -> None:
+    """Convert ONNX models to TensorRT engines, with CUDA plugins for what TensorRT lacks."""

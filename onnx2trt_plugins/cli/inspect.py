@@ -1,0 +1,36 @@
+"""The `inspect` command."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from onnx2trt_plugins.backends import BACKENDS
+from onnx2trt_plugins.cli import options
+from onnx2trt_plugins.cli.printing import say, table
+from onnx2trt_plugins.cli.summary import print_rewrite
+
+
+@click.command("inspect")
+@click.argument("model", type=options.PATH, metavar="MODEL.onnx")
+@options.shape_options
+@options.rewrite_options
+@options.own_plugin_options
+@options.backend_option
+@options.report_option
+def command(model: Path, **keywords: Any) -> None:
+    """Show what converting a model would do.
+
+    Lists what would be replaced, what would be declined and why, what TensorRT's parser would
+    still refuse, and the command line to convert.
+    """
+    from onnx2trt_plugins.api.inspect import inspect
+
+    report = inspect(model, **keywords)
+    print_rewrite(report, every_finding=True)
+    if report.refusals is not None:
+        title = BACKENDS[str(report.backend)].title
+        verdict = "would still refuse:" if report.refusals else "takes the rewritten model."
+        say(f"The parser of {title} {verdict}")
+        table((), [(refusal.op, refusal.node, refusal.reason) for refusal in report.refusals])
+    say(f"To convert:\n  {report.convert_command}")

@@ -1,0 +1,72 @@
+"""A `Report` as text."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from onnx2trt_plugins.cli.printing import say, size, table
+
+if TYPE_CHECKING:
+    from onnx2trt_plugins.api.results import Engine, Report
+    from onnx2trt_plugins.rewrite.options import Finding
+
+_PROGRAMS = {"python": "Load it in Python", "trtexec": "Or time it", "triton": "Serve it"}
+
+
+def print_rewrite(report: Report, every_finding: bool = False) -> None:
+    """The node counts and the plugins, then the decisions that a user may want to act on."""
+    plugins = ", ".join(f"{count} {op}" for op, count in report.plugins.items()) or "none"
+    say(f"{report.model}: {report.nodes_before} nodes -> {report.nodes_after}; plugins: {plugins}")
+    if every_finding:
+        table((), [(f.action, f.op, f.node, _detail(f)) for f in report.findings])
+    else:
+        shown = [f for f in report.findings if f.action in ("declined", "set")]
+        first = {(f.action, f.op, f.reason): f.node for f in reversed(shown)}
+        for (action, op, reason), count in Counter(
+            (f.action, f.op, f.reason) for f in shown
+        ).items():
+            more = f" and {count - 1} more" if count > 1 else ""
+            say(f"  {action} {op} at {first[action, op, reason]!r}{more}: {reason}")
+    for comparison in report.verification:
+        say(f"Verified {comparison['b']}: {comparison['summary']}")
+    for note in report.notes:
+        say(note)
+    if report.onnx:
+        say(f"Wrote {report.onnx}")
+
+
+def print_engine(engine: Engine) -> None:
+    runtime = f"{engine.runtime} {engine.runtime_version}"
+    say(f"Wrote {engine.path} ({size(engine.bytes)}), an engine for {runtime}")
+    activation = engine.activation_bytes
+    rows = [
+        ("activation memory", "not reported" if activation is None else size(activation)),
+        ("largest output", _largest_output(engine)),
+        ("run on a GPU", "yes" if engine.ran else "no; `onnx2trt-plugins compare` does that"),
+    ]
+    inside = " (also inside the engine)" if engine.embedded else ""
+    table((), rows + [("plugin library", path + inside) for path in engine.libraries])
+    for program, lines in engine.load_with.items():
+        say(f"{_PROGRAMS[program]}:\n{textwrap.indent(lines, '  ')}")
+
+
+def _detail(finding: Finding) -> str:
+    parts = [finding.reason]
+    if finding.nodes_removed > 1:
+        parts.append(f"in place of {finding.nodes_removed} nodes")
+    if finding.cases:
+        parts.append(f"proved on {finding.cases} inputs")
+    return "; ".join(filter(None, parts))
+
+
+def _largest_output(engine: Engine) -> str:
+    known = {name: count for name, count in engine.output_bytes.items() if count is not None}
+    parts = []
+    if known:
+        largest = max(known, key=known.__getitem__)
+        parts.append(f"{largest!r}, up to {size(known[largest])}")
+    if unknown := [repr(name) for name in engine.output_bytes if name not in known]:
+        parts.append(f"no bound is known for {', '.join(unknown)}")
+    return "; ".join(parts)

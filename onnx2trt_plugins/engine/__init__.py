@@ -1,0 +1,1 @@
+"""Back end choice, optimization profiles, the build process and the plugin library."""

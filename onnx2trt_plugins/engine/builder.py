@@ -1,0 +1,165 @@
+"""Builds and writes an engine through Polygraphy. Runs in the child process."""
+
+from __future__ import annotations
+
+import glob
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnx2trt_plugins.engine import child, session
+from onnx2trt_plugins.engine.network import Binding, Parsed, check_plugin_layers, parse
+from onnx2trt_plugins.engine.options import BuildOptions
+from onnx2trt_plugins.engine.shape_text import format_dims
+from onnx2trt_plugins.errors import ConversionError, UsageError
+
+#: An input's minimum, optimum and maximum, by its name. Plain tuples keep the child's imports few.
+Ranges = dict[str, tuple[tuple[int, ...], ...]]
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    model: Path
+    engine: Path
+    libraries: list[Path]
+    #: (name, op) of every node that must become a plugin layer.
+    plugin_nodes: list[tuple[str, str]]
+    profiles: list[Ranges]
+    options: BuildOptions
+
+
+@dataclass(frozen=True)
+class Built:
+    version: str
+    seconds: float
+    plugin_layers: int
+    #: For the profile that needs most; None if the builder did not say.
+    activation_bytes: int | None
+    inputs: list[Binding]
+    outputs: list[Binding]
+
+
+def build(job: Job) -> Built:
+    trt = session.start(job.libraries)
+    from polygraphy.backend.trt import engine_bytes_from_network
+    from polygraphy.exception import PolygraphyException
+
+    title = child.backend().title
+    started = time.perf_counter()
+    child.send("progress", ("Parsing", 0.0))
+    parsed = parse(trt, job.model)
+    if parsed.refusals:
+        others = len(parsed.refusals) - 1
+        more = f" (`onnx2trt-plugins inspect` lists {others} more)" if others else ""
+        raise ConversionError(f"{title} refuses {parsed.refusals[0]}{more}")
+    plugin_layers = check_plugin_layers(parsed, job.plugin_nodes)
+    parsed.network.name = job.name
+    monitor = _progress_monitor(trt)
+    cache = job.options.timing_cache
+    first_message = len(session.messages)
+    try:
+        config = _config(trt, parsed, job, monitor)
+        first_message = len(session.messages)
+        engine = engine_bytes_from_network(
+            (parsed.builder, parsed.network), config, save_timing_cache=cache and str(cache)
+        )
+    except PolygraphyException as error:
+        reason = session.brief(next(iter(session.errors(first_message)), str(error)))
+        raise ConversionError(f"{title} could not build the engine: {reason}") from error
+    job.engine.write_bytes(engine)
+    seconds = time.perf_counter() - started
+    return Built(
+        trt.__version__, seconds, plugin_layers, _activation_bytes(), parsed.inputs, parsed.outputs
+    )
+
+
+def _config(trt: Any, parsed: Parsed, job: Job, monitor: Any) -> Any:
+    from polygraphy.backend.tensorrt_rtx import CreateConfigRTX
+    from polygraphy.backend.trt import CreateConfig
+
+    options = job.options
+    settings: dict[str, Any] = {
+        "profiles": [_profile(parsed.inputs, ranges) for ranges in job.profiles or [{}]],
+        "builder_optimization_level": options.optimization_level,
+        "version_compatible": options.version_compatible,
+        "progress_monitor": monitor,
+    }
+    if options.workspace is not None:
+        settings["memory_pool_limits"] = {trt.MemoryPoolType.WORKSPACE: options.workspace}
+    if options.timing_cache:
+        settings["load_timing_cache"] = str(options.timing_cache)
+    if options.hardware_compatibility:
+        settings["hardware_compatibility_level"] = _hardware_level(trt, options)
+    if options.compute_capabilities:
+        loader = CreateConfigRTX(compute_capabilities=options.compute_capabilities, **settings)
+    else:
+        loader = CreateConfig(tf32=options.tf32, **settings)
+    config = loader(parsed.builder, parsed.network)
+    if not options.tf32:
+        config.clear_flag(trt.BuilderFlag.TF32)  # CreateConfigRTX has no such argument
+    if options.embed:
+        config.plugins_to_serialize = [str(path.absolute()) for path in job.libraries]
+    return config
+
+
+def _hardware_level(trt: Any, options: BuildOptions) -> Any:
+    name = str(options.hardware_compatibility)
+    level = getattr(trt.HardwareCompatibilityLevel, name.upper().replace("-", "_"), None)
+    if level is None:
+        title = child.backend().title
+        raise UsageError(f"--hardware-compatibility {name} is not in {title} {trt.__version__}")
+    return level
+
+
+def _profile(inputs: list[Binding], ranges: Ranges) -> Any:
+    """Names every input, since Polygraphy would quietly make up a range for one left out."""
+    from polygraphy.backend.trt import Profile
+
+    profile = Profile()
+    for binding in inputs:
+        name, shape = binding.name, binding.shape
+        if binding.is_shape_tensor and name not in ranges:
+            blank = format_dims(["<value>"] * (shape[0] if shape else 1))
+            raise UsageError(
+                f"the values of input {name!r} set a shape, so the engine needs their range; "
+                f"add {name}:{blank} to --min-shapes, --opt-shapes and --max-shapes"
+            )
+        fixed = -1 not in shape and not binding.is_shape_tensor
+        # Polygraphy reads a profile's names as wildcard patterns.
+        profile.add(glob.escape(name), *((shape,) * 3 if fixed else ranges[name]))
+    return profile
+
+
+def _activation_bytes() -> int | None:
+    """Read from the log, since asking the engine needs a GPU to load it on."""
+    log = "\n".join(text for _, text in session.messages)
+    return max(map(int, re.findall(r"Total Activation Memory: (\d+)", log)), default=None)
+
+
+def _progress_monitor(trt: Any) -> Any:
+    phases: dict[str, list[int]] = {}  # outermost first: [steps done, steps]
+
+    def report(name: str) -> None:
+        share = 0.0
+        for done, steps in reversed(phases.values()):
+            share = min(1.0, (done + share) / max(steps, 1))
+        child.send("progress", (name, share))
+
+    class Monitor(trt.IProgressMonitor):
+        def phase_start(self, name: str, parent: str | None, steps: int) -> None:
+            phases[name] = [0, steps]
+            report(name)
+
+        def step_complete(self, name: str, step: int) -> bool:
+            if name in phases:
+                phases[name][0] = step + 1
+                report(name)
+            return True
+
+        def phase_finish(self, name: str) -> None:
+            phases.pop(name, None)
+
+    return Monitor()

@@ -1,0 +1,50 @@
+"""Which back end builds the engine, and whether it suits the local GPU."""
+
+import importlib.util
+
+from onnx2trt_plugins.backends import BACKENDS, Backend
+from onnx2trt_plugins.engine import gpu
+from onnx2trt_plugins.errors import ConversionError, UsageError, suggestion
+
+
+def named_backend(name: str) -> Backend:
+    if name not in BACKENDS:
+        raise UsageError(f"--backend: there is no back end {name!r}{suggestion(name, BACKENDS)}")
+    return BACKENDS[name]
+
+
+def is_installed(backend: Backend) -> bool:
+    """Looks without importing: a broken install must fail aloud, not hand over to the other."""
+    spec = importlib.util.find_spec(backend.module)
+    return spec is not None and spec.origin is not None  # a bare folder has no origin
+
+
+def choose_backend(name: str | None) -> Backend:
+    """The named back end, or else the first that is installed."""
+    candidates = [named_backend(name)] if name else list(BACKENDS.values())
+    for backend in candidates:
+        if is_installed(backend):
+            return backend
+    titles = " or ".join(backend.title for backend in candidates)
+    commands = " or ".join(f"`{backend.install}`" for backend in candidates)
+    raise UsageError(f"this needs {titles}, which is not installed; run {commands}")
+
+
+def check_gpu(backend: Backend) -> None:
+    """Stops where the local GPU is one that the back end's runtime refuses."""
+    device = gpu.local_gpu()
+    if device is None or backend.runs_on(device.capability):
+        return
+    way_out = "no back end runs on it"
+    for other in BACKENDS.values():
+        if other.runs_on(device.capability):
+            way_out = f"use --backend {other.name}"
+            if not is_installed(other):
+                way_out = f"install {other.title} with `{other.install}`"
+    raise ConversionError(f"{backend.title} does not run on this {device}; {way_out}")
+
+
+def can_run(backend: Backend) -> bool:
+    """Whether this machine has a GPU that the back end's runtime accepts."""
+    device = gpu.local_gpu()
+    return device is not None and backend.runs_on(device.capability)

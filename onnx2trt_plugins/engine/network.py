@@ -1,0 +1,108 @@
+"""An ONNX file as a TensorRT network. Runs in the child process."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnx2trt_plugins.backends import BACKENDS
+from onnx2trt_plugins.engine import child, gpu, session
+from onnx2trt_plugins.errors import ConversionError
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A node that TensorRT's parser does not take."""
+
+    node: str
+    op: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.op} node {self.node!r}: {self.reason}" if self.op else self.reason
+
+
+@dataclass(frozen=True)
+class Binding:
+    """An input or output of an engine; -1 marks a dynamic size."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    is_shape_tensor: bool = False
+
+
+@dataclass(frozen=True)
+class Parsed:
+    builder: Any
+    network: Any
+    parser: Any  # owns the weights, so it must outlive the build
+    refusals: list[Refusal]
+
+    @property
+    def inputs(self) -> list[Binding]:
+        tensors = [self.network.get_input(i) for i in range(self.network.num_inputs)]
+        return [Binding(t.name, t.dtype.name, tuple(t.shape), t.is_shape_tensor) for t in tensors]
+
+    @property
+    def outputs(self) -> list[Binding]:
+        tensors = [self.network.get_output(i) for i in range(self.network.num_outputs)]
+        return [Binding(t.name, t.dtype.name, tuple(t.shape)) for t in tensors]
+
+
+def parse(trt: Any, path: Path) -> Parsed:
+    from polygraphy.backend.trt import get_trt_logger
+
+    builder, network = _create_network()
+    # Polygraphy's own loader only logs the parser's errors, and we need their nodes.
+    parser = trt.OnnxParser(network, get_trt_logger())
+    start = len(session.messages)
+    parsed = parser.parse_from_file(str(path))
+    errors = [parser.get_error(index) for index in range(parser.num_errors)]
+    refusals = [Refusal(e.node_name(), e.node_operator(), _reason(e.desc())) for e in errors]
+    if not parsed and not refusals:
+        refusals = [Refusal("", "", session.brief(" ".join(session.errors(start))))]
+    return Parsed(builder, network, parser, list(dict.fromkeys(refusals)))
+
+
+def check_plugin_layers(parsed: Parsed, nodes: Sequence[tuple[str, str]]) -> int:
+    """Fails unless each (node name, op) became a plugin layer; returns how many there are."""
+    layers = [layer for layer in parsed.network if layer.type.name.startswith("PLUGIN")]
+    sources = {layer.metadata for layer in layers}
+    for name, op in nodes:
+        if f"[ONNX Layer: {name}]" not in sources:
+            raise ConversionError(
+                f"{op} node {name!r} did not become a plugin layer in {child.backend().title}; "
+                "`onnx2trt-plugins doctor` shows whether the plugin library holds that op"
+            )
+    return len(layers)
+
+
+def _create_network() -> tuple[Any, Any]:
+    from polygraphy.backend.trt import create_network
+
+    try:
+        return create_network(strongly_typed=True)
+    except TypeError as error:  # how the bindings say that there is no builder
+        backend = child.backend()
+        if backend.builds_without_gpu or gpu.local_gpu():
+            reason = session.brief(next(iter(session.errors()), str(error)))
+            raise ConversionError(f"{backend.title} cannot start: {reason}") from error
+        other = next(other for other in BACKENDS.values() if other.builds_without_gpu)
+        raise ConversionError(
+            f"{backend.title} needs a GPU, and none was found; run this on the target GPU, "
+            f"or use --backend {other.name}, which builds without one"
+        ) from error
+
+
+def _reason(description: str) -> str:
+    if "Plugin not found" in description:
+        return "no such op or plugin; supply one with --plugin-lib and --map"
+    if "not found in plugin registry" in description:
+        return "it lacks this op, and no plugin took the node; `inspect` says why"
+    # The parser's assertions read `condition && "message"`.
+    quoted = re.search(r'&& "(.*)"', description, re.DOTALL)
+    return session.brief(quoted[1] if quoted else description)

@@ -1,0 +1,47 @@
+"""Questions to TensorRT that build nothing. Runs in the child process."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnx2trt_plugins.engine import session
+from onnx2trt_plugins.engine.network import Refusal, parse
+
+
+@dataclass(frozen=True)
+class Creator:
+    """A plugin in TensorRT's registry, with the type of each of its fields."""
+
+    name: str
+    version: str
+    namespace: str
+    fields: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Registry:
+    version: str
+    built_in: list[Creator]
+    loaded: list[Creator]
+
+
+def registry(libraries: list[Path]) -> Registry:
+    """TensorRT's version, its own plugins and those that the libraries add."""
+    trt = session.start()
+    built_in = _creators(trt)
+    for library in libraries:
+        session.load(trt, library)
+    return Registry(trt.__version__, built_in, [c for c in _creators(trt) if c not in built_in])
+
+
+def refusals(model: Path, libraries: list[Path]) -> list[Refusal]:
+    """What the parser does not take."""
+    return parse(session.start(libraries), model).refusals
+
+
+def _creators(trt: Any) -> list[Creator]:
+    creators = []
+    for found in trt.get_plugin_registry().all_creators:
+        fields = {field.name: field.type.name for field in found.field_names or ()}
+        creators.append(Creator(found.name, found.plugin_version, found.plugin_namespace, fields))
+    return creators
