@@ -42,6 +42,7 @@ class DeviceRun:
         inputs: One array for each input of the node, shape inputs too.
         misalign: Start each tensor one element past an aligned address.
         largest: Size the workspace for these inputs, as for a profile's max shapes.
+        workspace_of: Use the workspace of this run at larger shapes, as an execution context does.
     """
 
     guard_bytes = 4096
@@ -54,6 +55,7 @@ class DeviceRun:
         *,
         misalign: bool = False,
         largest: Inputs | None = None,
+        workspace_of: "DeviceRun | None" = None,
     ) -> None:
         self.plugin = node if isinstance(node, Plugin) else Plugin(node)
         arrays = [np.asarray(x) for x in inputs]
@@ -65,7 +67,11 @@ class DeviceRun:
 
         self._inputs = [allocate(x) for x in self._arrays]
         self._outputs = [allocate(spec) for spec in self.call.outputs]
-        self._workspace = _Guarded(self.call.workspace_bytes, self.guard_bytes)
+        self._workspace: _Guarded = (
+            workspace_of._workspace
+            if workspace_of
+            else _Guarded(self.call.workspace_bytes, self.guard_bytes)
+        )
         for memory, array in zip(self._inputs, self._arrays, strict=True):
             cuda.upload(memory.address, array)
         self.call.bind(

@@ -1,0 +1,111 @@
+"""Every op under what a server does to it: many contexts, many shapes, and CUDA graphs."""
+
+import ctypes
+import functools
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from onnx2trt_plugins.compare import host
+from onnx2trt_plugins.compare.host import cuda
+from onnx2trt_plugins.ops import OPS
+from tests.gpu.agreement import assert_same
+from tests.plugins import scenarios
+from tests.plugins.scenarios import SIZES
+
+pytestmark = pytest.mark.parametrize("name", OPS)
+
+
+@functools.cache
+def expected(name, size):
+    """From a plugin that has done nothing else."""
+    return host.run_node(scenarios.defined(name).node, scenarios.inputs(name, size))
+
+
+def runs_in_one_context(name, plugin):
+    """As in TensorRT, the workspace is sized once, for the largest shapes, and all calls share it."""
+    largest = host.DeviceRun(plugin, scenarios.inputs(name, SIZES[-1]))
+    runs = {
+        size: host.DeviceRun(plugin, scenarios.inputs(name, size), workspace_of=largest)
+        for size in SIZES[:-1]
+    }
+    return {**runs, SIZES[-1]: largest}
+
+
+def check(name, runs):
+    for size, run in runs.items():
+        assert_same(run.results(), expected(name, size))
+
+
+def test_the_reference_results_agree_with_the_body(name):
+    for size in SIZES:
+        body = scenarios.defined(name).run_body(scenarios.inputs(name, size))
+        assert_same(expected(name, size), body, atol=1e-3, rtol=1e-4)
+
+
+def test_four_contexts_run_on_four_streams_at_once(name):
+    plugin = host.Plugin(scenarios.defined(name).node)
+    contexts = [runs_in_one_context(name, plugin.clone()) for _ in range(4)]
+    streams = [cuda.Stream() for _ in contexts]
+    start = threading.Barrier(len(contexts))
+
+    def serve(index):
+        start.wait()
+        for size in random.Random(index).sample(SIZES, len(SIZES)) * 5:
+            contexts[index][size].enqueue(streams[index].handle)
+
+    with ThreadPoolExecutor(len(contexts)) as pool:
+        list(pool.map(serve, range(len(contexts))))
+    for runs in contexts:
+        check(name, runs)
+
+
+def test_a_cuda_graph_replays_from_dirty_memory(name):
+    runs = runs_in_one_context(name, host.Plugin(scenarios.defined(name).node))
+    graphs = [cuda.Graph(run.enqueue) for run in runs.values()]
+    stream = cuda.Stream()
+    for _ in range(2):
+        for run in runs.values():
+            run.soil()
+        for graph in graphs * 2:
+            graph.launch(stream.handle)
+        check(name, runs)
+
+
+class HeapInfo(ctypes.Structure):
+    _fields_ = (("others", ctypes.c_size_t * 7), ("used", ctypes.c_size_t), ("free", ctypes.c_size_t * 2))  # fmt: skip
+
+
+def heap_bytes():
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = HeapInfo
+    return mallinfo2().used
+
+
+@pytest.mark.unsanitized
+def test_ten_thousand_calls_give_equal_results_in_constant_memory(name):
+    runs = runs_in_one_context(name, host.Plugin(scenarios.defined(name).node))
+    stream, order = cuda.Stream(), random.Random(0)
+
+    def thousand_calls():
+        for run in runs.values():
+            run.soil()
+        for run in order.choices(list(runs.values()), k=1000):
+            run.enqueue(stream.handle)
+        check(name, runs)
+
+    def growth():
+        heap, free = heap_bytes(), cuda.free_memory()
+        for _ in range(10):
+            thousand_calls()
+        return {"host": heap_bytes() - heap, "device": free - cuda.free_memory()}
+
+    thousand_calls()  # loads the kernels
+    # Other processes change the GPU's free memory too; a leak shows on every attempt.
+    for _ in range(3):
+        grown = growth()
+        if grown["host"] < 100_000 and grown["device"] <= 0:
+            return
+    pytest.fail(f"memory grew by {grown} bytes")
