@@ -48,19 +48,23 @@ foreach(arch IN LISTS archs)
   list(APPEND PLUGIN_CUDA_FLAGS "-gencode=arch=compute_${arch},code=sm_${arch}")
 endforeach()
 
-function(add_plugin_library name)
-  file(GLOB base CONFIGURE_DEPENDS "${PLUGIN_SRC}/base/*.cpp")
-  add_library(${name} MODULE ${base} ${ARGN})
+function(compile_as_plugin name)
   set_target_properties(${name} PROPERTIES
     CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden
     CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden
-    CUDA_RUNTIME_LIBRARY Static)
+    CUDA_RUNTIME_LIBRARY Static POSITION_INDEPENDENT_CODE ON)
   target_include_directories(${name} PRIVATE "${PLUGIN_SRC}")
   target_include_directories(${name} SYSTEM PRIVATE
     "$<$<COMPILE_LANGUAGE:CXX>:${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}>")
   target_compile_options(${name} PRIVATE
     "$<$<COMPILE_LANGUAGE:CXX>:-O1;-Wall;-Wextra>"
     "$<$<COMPILE_LANGUAGE:CUDA>:${PLUGIN_CUDA_FLAGS}>")
+endfunction()
+
+function(add_plugin_library name)
+  file(GLOB base CONFIGURE_DEPENDS "${PLUGIN_SRC}/base/*.cpp")
+  add_library(${name} MODULE ${base} ${ARGN})
+  compile_as_plugin(${name})
   target_link_directories(${name} PRIVATE ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
   target_link_libraries(${name} PRIVATE cudart_static rt pthread ${CMAKE_DL_LIBS})
   # nodelete: TensorRT's registry keeps pointers into a library that has registered itself.

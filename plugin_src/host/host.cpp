@@ -120,12 +120,11 @@ Failure onnx2trtHostCreator(trt::Creator* creator, CreatorInfo* info) noexcept {
 }
 
 Failure onnx2trtHostCreate(trt::Creator* creator, Capture capture,
-                           trt::FieldCollection const* fields, Instance** made,
+                           trt::FieldCollection const* fields, trt::Phase phase, Instance** made,
                            int* outputs) noexcept {
   Instance const blank{creator, capture, nullptr, 0};
   return attempt(blank, [&] {
-    Instance instance =
-        blank.sibling(creator->createPlugin("host", fields, trt::Phase::Build), "createPlugin");
+    Instance instance = blank.sibling(creator->createPlugin("host", fields, phase), "createPlugin");
     *outputs = instance.outputs = instance.build().getNbOutputs();
     instance.expect(instance.outputs > 0, "getNbOutputs");
     *made = new Instance(std::move(instance));

@@ -29,8 +29,8 @@ struct OutputInfo {
 ONNX2TRT_EXPORT Failure onnx2trtHostCreator(trt::Creator*, CreatorInfo* info) noexcept;
 // `capture` is the onnx2trtCaptureErrors of the creator's library, if it has one.
 ONNX2TRT_EXPORT Failure onnx2trtHostCreate(trt::Creator*, Capture capture,
-                                           trt::FieldCollection const*, Instance** made,
-                                           int* outputs) noexcept;
+                                           trt::FieldCollection const*, trt::Phase,
+                                           Instance** made, int* outputs) noexcept;
 // What happens between a build and an execution context: clone, serialize, re-create, attach.
 ONNX2TRT_EXPORT Failure onnx2trtHostDeploy(Instance*, Instance** made) noexcept;
 ONNX2TRT_EXPORT Failure onnx2trtHostAttach(Instance*, Instance** made) noexcept;

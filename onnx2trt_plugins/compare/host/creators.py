@@ -1,7 +1,7 @@
 """The plugins in a library, and an ONNX node's attributes as their fields."""
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from ctypes import byref, c_int32, c_void_p
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +15,7 @@ from onnx2trt_plugins.engine.library import library_path
 from onnx2trt_plugins.errors import UsageError
 
 # In the order of TensorRT's PluginFieldType.
-_FIELD_TYPES = (
+FIELD_TYPES = (
     *("float16", "float32", "float64", "int8", "int16", "int32", "string", "dims", "unknown"),
     *("bfloat16", "int64", "float8", "int4", "float4"),
 )
@@ -35,20 +35,24 @@ class Creator:
         """A plugin in its build phase, and its number of outputs."""
         if unknown := [name for name in attributes if name not in self.fields]:
             raise PluginError(f"{self.name}: there is no attribute {', '.join(unknown)}")
-        data = {name: self._encode(name, value) for name, value in attributes.items()}
+        data = {name: self.encode(name, value) for name, value in attributes.items()}
         fields = [
-            binding.Field(name.encode(), values.ctypes.data, _FIELD_TYPES.index(kind), values.size)
+            binding.Field(name.encode(), values.ctypes.data, FIELD_TYPES.index(kind), values.size)
             for name, (kind, values) in data.items()
         ]
+        return self.create_from(fields, deserializing=False)
+
+    def create_from(
+        self, fields: Sequence[binding.Field], *, deserializing: bool
+    ) -> tuple[c_void_p, int]:
         collection = binding.FieldCollection(len(fields), binding.array(binding.Field, fields))
         capture = getattr(self.library, "onnx2trtCaptureErrors", None)
         made, outputs = c_void_p(), c_int32()
-        binding.call(
-            "Create", c_void_p(self.address), capture, *map(byref, (collection, made, outputs))
-        )
+        arguments = byref(collection), deserializing, byref(made), byref(outputs)
+        binding.call("Create", c_void_p(self.address), capture, *arguments)
         return made, outputs.value
 
-    def _encode(self, name: str, value: Any) -> tuple[str, np.ndarray]:
+    def encode(self, name: str, value: Any) -> tuple[str, np.ndarray]:
         """As TensorRT's ONNX parser passes an attribute."""
         if isinstance(value, str | bytes):
             text = value.encode() if isinstance(value, str) else value
@@ -82,7 +86,7 @@ def _describe(library: ctypes.CDLL, address: int) -> Creator | None:
     if not info.name:
         return None
     listed = info.fields[0] if info.fields else binding.FieldCollection()
-    types = dict(enumerate(_FIELD_TYPES))
+    types = dict(enumerate(FIELD_TYPES))
     fields = {f.name.decode(): types.get(f.type, "unknown") for f in listed.fields[: listed.count]}
     name, version, namespace = (
         s.decode() for s in (info.name, info.version, info.namespace or b"")
