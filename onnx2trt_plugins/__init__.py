@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from onnx2trt_plugins.api.bench import bench as bench
     from onnx2trt_plugins.api.by_hand import add_node as add_node
     from onnx2trt_plugins.api.by_hand import load_graph as load_graph
     from onnx2trt_plugins.api.by_hand import replace_subgraph as replace_subgraph
@@ -27,6 +28,7 @@ _EXPORTS = {
     "add_node": "api.by_hand",
     "load_graph": "api.by_hand",
     "replace_subgraph": "api.by_hand",
+    "bench": "api.bench",
     "compare": "api.compare",
     "convert": "api.convert",
     "inspect": "api.inspect",

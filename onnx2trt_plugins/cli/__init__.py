@@ -13,7 +13,7 @@ from onnx2trt_plugins.cli.printing import complain
 from onnx2trt_plugins.errors import Error
 
 #: Each is a module here that defines `command` and imports nothing heavy until it runs.
-COMMANDS = ("convert", "rewrite", "inspect", "compare", "plugins")
+COMMANDS = ("convert", "rewrite", "inspect", "compare", "bench", "plugins", "doctor")
 
 
 def _enable_debug(ctx: click.Context, _: click.Parameter, enabled: bool) -> None:

@@ -1,0 +1,144 @@
+"""`compare`: run two models or engines on the same inputs and judge their outputs."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from onnx2trt_plugins.api.data import files_read, input_data
+from onnx2trt_plugins.api.outputs import PathLike, check_outputs
+from onnx2trt_plugins.compare import comparing
+from onnx2trt_plugins.compare.capture import plugin_nodes
+from onnx2trt_plugins.compare.criteria import DEFAULTS, EVERY_OUTPUT, Criteria
+from onnx2trt_plugins.compare.junit import junit_xml
+from onnx2trt_plugins.compare.page import html_page
+from onnx2trt_plugins.compare.results import Comparison
+from onnx2trt_plugins.compare.sides import is_engine
+from onnx2trt_plugins.compare.sources import Given
+from onnx2trt_plugins.engine import choice, gpu, process
+from onnx2trt_plugins.engine.library import library_path
+from onnx2trt_plugins.engine.profiles import Shapes, graph_inputs, read_profiles
+from onnx2trt_plugins.errors import ConversionError, UsageError
+from onnx2trt_plugins.model import files
+from onnx2trt_plugins.report import write_report
+from onnx2trt_plugins.rewrite.options import RewriteOptions
+
+ByOutput = float | Mapping[str, float] | None
+
+
+def compare(
+    a: PathLike,
+    b: PathLike,
+    *,
+    min_shapes: Shapes = None,
+    opt_shapes: Shapes = None,
+    max_shapes: Shapes = None,
+    inputs: Given | Sequence[Given] = (),
+    ranges: Mapping[str, tuple[float, float]] | None = None,
+    seed: int = 0,
+    image_size: tuple[int, int] | None = None,
+    mean: Sequence[float] | None = None,
+    scale: Sequence[float] | None = None,
+    channel_order: str = "rgb",
+    precision: str | None = None,
+    atol: ByOutput = None,
+    rtol: ByOutput = None,
+    iou: float | None = None,
+    max_unmatched: float | None = None,
+    score_thresholds: Sequence[float] = (),
+    boxes: str | None = None,
+    scores: str | None = None,
+    labels: str | None = None,
+    elementwise: bool = False,
+    plugins: bool = False,
+    backend: str | None = None,
+    plugin_libs: Sequence[PathLike] = (),
+    report: PathLike | None = None,
+    junit: PathLike | None = None,
+    html: PathLike | None = None,
+) -> Comparison:
+    """Compare B with the reference A; each is an ONNX file or an engine.
+
+    The keywords are the options of the command. A difference raises nothing: read `passed`.
+    In `atol`, `rtol` and `ranges`, the key "" stands for every other output or input.
+    """
+    data = input_data(inputs, ranges, seed, image_size, mean, scale, channel_order)
+    check_outputs([report, junit, html], [a, b, *plugin_libs, *files_read(data)])
+    if precision not in (None, *DEFAULTS):
+        raise UsageError(f"--precision: {precision!r} is none of {', '.join(DEFAULTS)}")
+    if (scores or labels) and not boxes:
+        raise UsageError("--scores and --labels need --boxes")
+    criteria = Criteria(
+        atol=_by_output(atol),
+        rtol=_by_output(rtol),
+        iou=iou,
+        max_unmatched=max_unmatched,
+        score_thresholds=tuple(score_thresholds),
+        boxes=boxes,
+        scores=scores,
+        labels=labels,
+        elementwise=elementwise,
+    )
+    job = comparing.Job(
+        Path(a),
+        Path(b),
+        (min_shapes, opt_shapes, max_shapes),
+        data,
+        criteria,
+        precision,
+        pictures=html is not None,
+    )
+    with tempfile.TemporaryDirectory(prefix="onnx2trt-") as folder:
+        if plugins:
+            job = replace(job, replayed=_file_with_plugins(job, Path(folder)))
+        comparison = _run(job, backend, plugin_libs)
+    if job.replayed not in (None, job.a, job.b):
+        comparison.notes.append(
+            "Neither file holds plugin nodes, so a default rewrite was replayed."
+        )
+    if report is not None:
+        write_report(report, "compare", comparison.to_json())
+    for path, render in ((junit, junit_xml), (html, html_page)):
+        if path is not None:
+            with files.atomic(Path(path)) as temporary:
+                temporary.write_bytes(render(comparison))
+    return comparison
+
+
+def _by_output(value: ByOutput) -> Mapping[str, float]:
+    return {} if value is None else value if isinstance(value, Mapping) else {EVERY_OUTPUT: value}
+
+
+def _run(job: comparing.Job, backend: str | None, plugin_libs: Sequence[PathLike]) -> Comparison:
+    engines = [path for path in (job.a, job.b) if is_engine(path)]
+    if not engines:
+        return comparing.run(job)
+    chosen = choice.choose_backend(backend)
+    if gpu.local_gpu() is None:
+        raise ConversionError(
+            f"{engines[0]} is an engine, and there is no GPU to run it on; without one, "
+            "compare with the ONNX file that `convert --save-onnx` writes"
+        )
+    choice.check_gpu(chosen)
+    libraries = [library_path(), *map(Path, plugin_libs)]
+    return process.call(chosen, comparing.run, replace(job, libraries=libraries))
+
+
+def _file_with_plugins(job: comparing.Job, folder: Path) -> Path:
+    """A side that holds plugin nodes, or else a rewritten copy of one."""
+    from onnx2trt_plugins.rewrite.pipeline import rewrite_model
+
+    paths = [path for path in (job.b, job.a) if not is_engine(path)]
+    if not paths:
+        raise UsageError("--plugins needs an ONNX file on one side")
+    if gpu.local_gpu() is None:
+        raise ConversionError("--plugins runs the plugins on the local GPU, and none was found")
+    for path in paths:
+        if plugin_nodes((model := files.load(path)).graph):
+            return path
+    profiles = read_profiles(graph_inputs(model.graph), *job.shapes)
+    rewrite_model(model, RewriteOptions(profiles.shapes))
+    if not plugin_nodes(model.graph):
+        raise ConversionError(f"--plugins: {path} has no plugin node, nor gets one when rewritten")
+    files.save(model, folder / "rewritten.onnx")
+    return folder / "rewritten.onnx"

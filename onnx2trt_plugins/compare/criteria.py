@@ -1,0 +1,96 @@
+"""What counts as agreement: default tolerances for each precision, and the user's own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Tolerance(NamedTuple):
+    """`actual` agrees with `expected` where |actual - expected| <= atol + rtol * |expected|."""
+
+    atol: float
+    rtol: float
+
+    def allowed(self, expected: np.ndarray) -> np.ndarray:
+        return self.atol + self.rtol * np.abs(expected)
+
+    def close(self, expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+        """Element by element. An infinity or a NaN agrees only with the same."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.isclose(actual, expected, self.rtol, self.atol, equal_nan=True)
+
+    def __str__(self) -> str:
+        return f"atol {self.atol:g}, rtol {self.rtol:g}"
+
+
+class Defaults(NamedTuple):
+    tolerance: Tolerance
+    iou: float
+    mask_iou: float
+    max_unmatched: float = 0.0
+
+
+# From the finest precision to the coarsest. From fp16 on, rounding flips some decisions of NMS.
+DEFAULTS = {
+    "fp32": Defaults(Tolerance(1e-4, 1e-4), 0.999, 1.0),
+    "tf32": Defaults(Tolerance(5e-3, 5e-3), 0.97, 0.8),
+    "fp16": Defaults(Tolerance(1e-2, 1e-2), 0.95, 0.8, 0.05),
+    "bf16": Defaults(Tolerance(5e-2, 5e-2), 0.85, 0.7, 0.1),
+    "int8": Defaults(Tolerance(1e-1, 1e-1), 0.8, 0.6, 0.2),
+}
+EVERY_OUTPUT = ""
+
+
+def coarsest(*precisions: str) -> str:
+    return max(precisions, key=list(DEFAULTS).index)
+
+
+@dataclass(frozen=True)
+class Criteria:
+    """How to judge two sets of outputs.
+
+    Attributes:
+        precision: Chooses the defaults: fp32, tf32, fp16, bf16 or int8.
+        atol, rtol: By output name; the key "" stands for every other output.
+        iou: The least IoU of two boxes that match.
+        max_unmatched: The share of detections that may differ with no excuse.
+        score_thresholds: Scores under which the model drops a box.
+        boxes, scores, labels: The outputs that hold detections, each NAME or NAME[COLUMN].
+            Without `boxes` they are recognized by their shapes, names and values.
+        selects_boxes: Whether the model sorts or filters, so that an output can hold
+            detections though its name does not say so.
+        elementwise: Never compare as sets.
+    """
+
+    precision: str = "fp32"
+    atol: Mapping[str, float] = field(default_factory=dict)
+    rtol: Mapping[str, float] = field(default_factory=dict)
+    iou: float | None = None
+    max_unmatched: float | None = None
+    score_thresholds: tuple[float, ...] = ()
+    boxes: str | None = None
+    scores: str | None = None
+    labels: str | None = None
+    selects_boxes: bool = True
+    elementwise: bool = False
+
+    @property
+    def defaults(self) -> Defaults:
+        return DEFAULTS[self.precision]
+
+    @property
+    def least_iou(self) -> float:
+        return self.defaults.iou if self.iou is None else self.iou
+
+    def may_differ(self, detections: int) -> int:
+        share = self.defaults.max_unmatched if self.max_unmatched is None else self.max_unmatched
+        return int(share * detections)
+
+    def tolerance(self, output: str) -> Tolerance:
+        atol, rtol = self.defaults.tolerance
+        return Tolerance(
+            self.atol.get(output, self.atol.get(EVERY_OUTPUT, atol)),
+            self.rtol.get(output, self.rtol.get(EVERY_OUTPUT, rtol)),
+        )

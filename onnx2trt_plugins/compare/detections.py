@@ -1,0 +1,169 @@
+"""Comparing a group of detection outputs as two sets."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from onnx2trt_plugins.compare.criteria import Criteria, Tolerance
+from onnx2trt_plugins.compare.layout import Column, Layout, Outputs
+from onnx2trt_plugins.compare.matching import Detections, Matcher, iou
+from onnx2trt_plugins.compare.results import Box, Check, Fate
+from onnx2trt_plugins.compare.tensors import compare_tensors, histogram
+
+_MAX_MATCHED_KEPT = 300  # an image's matched boxes are kept only to be drawn
+
+
+class _Side:
+    """One side's outputs as tables with one row a detection, over the whole batch."""
+
+    def __init__(self, outputs: Outputs, layout: Layout) -> None:
+        *batch, self.slots, _ = outputs[layout.boxes.output].shape
+        rows = self.slots * int(np.prod(batch))
+        self.tables = {
+            name: outputs[name].reshape(rows, *outputs[name].shape[len(batch) + 1 :])
+            for name in layout.outputs
+        }
+        name, start = layout.boxes
+        corners = self.tables[name][:, start : start + 4].astype(np.float64)
+        scores, labels = self._column(layout.scores, rows), self._column(layout.labels, rows)
+        self.all = Detections(np.arange(rows), corners, scores, labels)
+        self.used = corners.any(axis=1) | (scores > 0)  # the others pad a fixed-size output
+        self.image = self.all.rows // max(self.slots, 1)
+        if layout.image and not batch:
+            self.image = np.nan_to_num(self._column(layout.image, rows)).astype(np.int64)
+
+    def _column(self, column: Column | None, rows: int) -> np.ndarray:
+        if column is None or not rows:
+            return np.zeros(rows)
+        return self.tables[column.output].reshape(rows, -1)[:, column.start].astype(np.float64)
+
+    def of_image(self, image: int) -> Detections:
+        return self.all[self.used & (self.image == image)]
+
+
+class SetComparison:
+    """The pairs between two sides' detections, and the verdict on each output of the group."""
+
+    def __init__(self, layout: Layout, a: Outputs, b: Outputs, criteria: Criteria) -> None:
+        self._layout, self._criteria = layout, criteria
+        self._a, self._b = _Side(a, layout), _Side(b, layout)
+        self._matcher = Matcher(
+            criteria.least_iou,
+            criteria.tolerance(layout.boxes.output),
+            criteria.tolerance(layout.scores.output) if layout.scores else None,
+            criteria.score_thresholds,
+        )
+        self._boxes: list[Box] = []
+        pairs = [np.zeros((2, 0), np.int64)]
+        for image in np.union1d(self._a.image[self._a.used], self._b.image[self._b.used]):
+            pairs.append(self._match_image(int(image)))
+        self._rows_a, self._rows_b = np.concatenate(pairs, axis=1)
+
+    def checks(self) -> Iterator[Check]:
+        """The boxes' output comes twice: as a set, then for its other columns."""
+        yield self._set_check()
+        for name in self._layout.outputs:
+            yield self._paired_check(name)
+
+    def is_count(self, a: np.ndarray, b: np.ndarray) -> bool:
+        """Whether an integer output just counts each side's detections, image by image."""
+
+        def counts(side: _Side, values: np.ndarray) -> bool:
+            images = side.image[side.used] if values.size > 1 else np.zeros(side.used.sum(), int)
+            return np.array_equal(
+                np.bincount(images.clip(0), minlength=values.size), values.ravel()
+            )
+
+        integers = a.dtype.kind in "iu" and b.dtype.kind in "iu" and a.shape == b.shape
+        return integers and counts(self._a, a) and counts(self._b, b)
+
+    def _match_image(self, image: int) -> np.ndarray:
+        a, b = self._a.of_image(image), self._b.of_image(image)
+        partner = self._matcher.pair(a, b)
+        paired_a, paired_b = np.flatnonzero(partner >= 0), partner[partner >= 0]
+        left_a, left_b = a[partner < 0], b[np.setdiff1d(np.arange(len(b)), paired_b)]
+        for i, j in zip(paired_a[:_MAX_MATCHED_KEPT], paired_b, strict=False):
+            self._record("A", image, a[i : i + 1], "matched")
+            self._record("B", image, b[j : j + 1], "matched")
+        self._judge("A", image, left_a, a, b, left_b)
+        self._judge("B", image, left_b, b, a, left_a)
+        return np.stack([a.rows[paired_a], b.rows[paired_b]])
+
+    def _judge(
+        self, side: Literal["A", "B"], image: int, left: Detections, *context: Detections
+    ) -> None:
+        for i in range(len(left)):
+            excused, reason = self._matcher.judge(left[i : i + 1], *context)
+            self._record(
+                side, image, left[i : i + 1], "excused" if excused else "unmatched", reason
+            )
+
+    def _record(
+        self, side: Literal["A", "B"], image: int, one: Detections, fate: Fate, reason: str = ""
+    ) -> None:
+        row = int(one.rows[0]) % (self._a if side == "A" else self._b).slots
+        score = float(one.scores[0]) if self._layout.scores else None
+        label = int(np.nan_to_num(one.labels[0], nan=-1)) if self._layout.labels else None
+        corners = tuple(one.corners[0].tolist())
+        self._boxes.append(Box(side, image, row, corners, score, label, fate, reason))
+
+    def _set_check(self) -> Check:
+        a, b = self._a.all[self._rows_a], self._b.all[self._rows_b]
+        counts = int(self._a.used.sum()), int(self._b.used.sum())
+        unmatched = [box for box in self._boxes if box.fate == "unmatched"]
+        worst = max(sum(box.side == side for box in unmatched) for side in "AB")
+        allowed = self._criteria.may_differ(max(counts))
+        message = f"{len(a)} matched of {counts[0]} in A and {counts[1]} in B"
+        if excused := sum(box.fate == "excused" for box in self._boxes):
+            message += f", {excused} excused at a cut-off"
+        if unmatched:
+            message += f", {len(unmatched)} unmatched"
+            message += f" ({allowed} a side may be)" * bool(allowed) + f"; {unmatched[0]}"
+        elif len(a):
+            equal = (a.corners == b.corners).all(axis=1)
+            lowest = np.where(equal, 1, iou(a.corners, b.corners)).min()
+            message += f"; lowest IoU {lowest:.4f} (at least {self._criteria.least_iou:g})"
+        with np.errstate(invalid="ignore"):
+            errors = np.nan_to_num(np.abs(a.corners - b.corners)).ravel()
+        return Check(
+            self._layout.boxes.output,
+            "set",
+            worst <= allowed,
+            message if any(counts) else "no detections on either side",
+            int(np.isfinite(a.corners).all(axis=1).sum()),
+            float(errors.max(initial=0)),
+            tuple(histogram(errors).tolist()),
+            tuple(self._boxes),
+        )
+
+    def _paired_check(self, name: str) -> Check:
+        """Compare what else an output says about each pair: its score, mask or keypoints."""
+        a, b = _take(self._a.tables[name], self._rows_a), _take(self._b.tables[name], self._rows_b)
+        if name == self._layout.boxes.output:
+            corners = self._layout.boxes.start + np.arange(4)
+            a, b = np.delete(a, corners, axis=1), np.delete(b, corners, axis=1)
+        tolerance = self._criteria.tolerance(name)
+        check = compare_tensors(name, a, b, tolerance)
+        if not check and check.compared:
+            wrong = sum(not self._row_agrees(x, y, tolerance) for x, y in zip(a, b, strict=True))
+            passed = wrong <= self._criteria.may_differ(len(a))
+            message = f"{wrong} of {len(a)} differ" + (f"; values: {check.message}" * (not passed))
+            check = replace(check, passed=passed, message=message)
+        return replace(check, message=f"matched detections: {check.message}")
+
+    def _row_agrees(self, a: np.ndarray, b: np.ndarray, tolerance: Tolerance) -> bool:
+        if compare_tensors("", np.asarray(a), np.asarray(b), tolerance):
+            return True
+        # A pasted mask jumps by a pixel when its box crosses a whole number.
+        is_mask = a.ndim >= 2 and min(a.shape[-2:]) > 4 and a.min() >= 0 and a.max() <= 1
+        if not is_mask or not b.min() >= 0:
+            return False
+        shared, union = np.minimum(a, b).sum(dtype=float), np.maximum(a, b).sum(dtype=float)
+        return bool(shared >= self._criteria.defaults.mask_iou * union)
+
+
+def _take(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    in_order = np.array_equal(rows, np.arange(len(rows)))
+    return table[: len(rows)] if in_order else table[rows]  # a view saves copying the masks

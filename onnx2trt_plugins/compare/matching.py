@@ -1,0 +1,135 @@
+"""Pairing one image's detections on two sides, and excusing those at a cut-off."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnx2trt_plugins.compare.criteria import Tolerance
+
+_RELATED_IOU = 0.3  # over this, two unpaired boxes with one score and label are one box that moved
+
+
+@dataclass(frozen=True)
+class Detections:
+    """One side's detections in one image. Missing scores and labels are zeros."""
+
+    rows: np.ndarray
+    corners: np.ndarray
+    scores: np.ndarray
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: np.ndarray | slice) -> "Detections":
+        return Detections(*(values[index] for values in vars(self).values()))
+
+
+def iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
+        shared = sides.clip(0).prod(axis=-1)
+        union = _size(a).prod(axis=-1) + _size(b).prod(axis=-1) - shared
+        return np.nan_to_num(shared / union, nan=0, posinf=0, neginf=0)
+
+
+def _size(corners: np.ndarray) -> np.ndarray:
+    return corners[..., 2:] - corners[..., :2]
+
+
+@dataclass(frozen=True)
+class Matcher:
+    """Attributes:
+    corner_tolerance: Boxes this close match whatever their IoU, which thin ones never reach.
+    score_tolerance: None where there are no scores.
+    """
+
+    least_iou: float
+    corner_tolerance: Tolerance
+    score_tolerance: Tolerance | None
+    score_thresholds: tuple[float, ...]
+
+    def pair(self, a: Detections, b: Detections) -> np.ndarray:
+        """For each detection of A the index of its partner in B, or -1: as many pairs as exist."""
+        partner = np.full(len(a), -1)
+        owner = np.full(len(b), -1)
+        common = slice(min(len(a), len(b)))
+        in_place = np.flatnonzero(self._agree(a[common], b[common]))
+        partner[in_place] = owner[in_place] = in_place
+        by_score = np.argsort(b.scores)
+        scores = b.scores[by_score]
+
+        def candidates(i: int) -> np.ndarray:
+            near, one = by_score, a[i : i + 1]
+            if self.score_tolerance and np.isfinite(score := a.scores[i]):
+                margin = self.score_tolerance.allowed(score)
+                low, high = np.searchsorted(scores, [score - 2 * margin, score + 2 * margin])
+                near = by_score[low:high] if margin else by_score
+            near = near[self._agree(one, b[near])]
+            return near[np.argsort(-iou(one.corners, b.corners[near]), kind="stable")]
+
+        for start in np.flatnonzero(partner < 0):
+            # Breadth-first search for a chain of exchanges that ends at a free detection of B.
+            reached_from: dict[int, int] = {}
+            queue, free = [int(start)], None
+            for i in queue:
+                new = [int(j) for j in candidates(i) if j not in reached_from]
+                reached_from.update(dict.fromkeys(new, i))
+                if (free := next((j for j in new if owner[j] < 0), None)) is not None:
+                    break
+                queue += owner[new].tolist()
+            while free is not None and free >= 0:
+                i = reached_from[free]
+                owner[free], partner[i], free = i, free, int(partner[i])
+        return partner
+
+    def judge(
+        self, one: Detections, own: Detections, other: Detections, unpaired: Detections
+    ) -> tuple[bool, str]:
+        """Whether a cut-off excuses a detection without a partner, and what happened to it.
+
+        Args:
+            one: The detection.
+            own, other: All detections of its side and of the other.
+            unpaired: Those of the other side that have no partner either.
+        """
+        overlap = iou(one.corners, unpaired.corners)
+        in_place, alike = self._same_place(one, unpaired), one.labels == unpaired.labels
+        tied = self._same_score(one, unpaired)
+        same_size = self.corner_tolerance.close(_size(one.corners), _size(unpaired.corners))
+        kept_sides = (one.corners == unpaired.corners).sum(axis=1)
+        resembles = same_size.all(axis=1) | (kept_sides >= 2) | (overlap > 0)
+        shifted = resembles & (one.scores == unpaired.scores)
+        # These come first: the last box is always at the count cut-off, and must not hide there.
+        if (found := np.flatnonzero(in_place & tied)).size:
+            return False, f"the other side labels it {unpaired.labels[found[0]]:g}"
+        if (moved := alike & tied & ((overlap > _RELATED_IOU) | shifted)).any():
+            return False, f"it is elsewhere on the other side (IoU {overlap[moved].max():.4f})"
+        if (found := np.flatnonzero(in_place & alike)).size:
+            return False, f"the other side scores it {unpaired.scores[found[0]]:.5g}"
+        if excuse := self._cut_off(float(one.scores[0]), own, other):
+            return True, excuse
+        return False, "the other side has no such box"
+
+    def _cut_off(self, score: float, own: Detections, other: Detections) -> str | None:
+        if self.score_tolerance is None or not np.isfinite(score):
+            return None
+        margin = float(self.score_tolerance.allowed(np.asarray(score)))
+        if score > other.scores.min(initial=np.inf) + 2 * margin:
+            return None
+        for threshold in self.score_thresholds:
+            if abs(score - threshold) <= margin:
+                return f"its score is at the threshold {threshold:g}"
+        if len(own) == len(other) and score <= other.scores.min() + margin:
+            return f"it is at the cut-off of the best {len(own)}"
+        return None
+
+    def _agree(self, a: Detections, b: Detections) -> np.ndarray:
+        return (a.labels == b.labels) & self._same_score(a, b) & self._same_place(a, b)
+
+    def _same_score(self, a: Detections, b: Detections) -> np.ndarray:
+        return (self.score_tolerance or Tolerance(0, 0)).close(a.scores, b.scores)
+
+    def _same_place(self, a: Detections, b: Detections) -> np.ndarray:
+        close = self.corner_tolerance.close(a.corners, b.corners).all(axis=1)
+        return close | (iou(a.corners, b.corners) >= self.least_iou)
