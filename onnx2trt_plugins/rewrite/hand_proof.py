@@ -1,0 +1,83 @@
+"""The proof for a replacement that a person chose, where no rule knows what the tensors mean."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx
+import onnx.inliner
+
+from onnx2trt_plugins.errors import Declined
+from onnx2trt_plugins.model.importing import from_proto
+from onnx2trt_plugins.model.thresholds import Threshold, thresholds
+from onnx2trt_plugins.rewrite.proof import Case, Compare, around, prove
+
+_FEWEST = 8  # a smaller count is a column's index, or is reached by every sample
+_UNLIMITED = 2**31 - 1
+
+
+def prove_by_hand(
+    original: onnx.ModelProto,
+    candidate: onnx.ModelProto,
+    samples: Sequence[Case],
+    varied: Sequence[str],
+    compare: Compare,
+) -> int:
+    """Run both on the samples, and with each of the `varied` inputs pushed to its edges."""
+    wanted, given = _thresholds(original), _thresholds(candidate)
+    edges = sorted({t.value for t in wanted | given if t.kind in (">", ">=")})
+    cases = (case for sample in samples for case in _variations(sample, varied, edges))
+    count = prove(original, candidate, cases, compare)
+    # No sample hits an IoU, a box's size or a large count exactly, so those are read instead.
+    for name, other, extra in (
+        ("subgraph", "replacement", wanted - given),
+        ("replacement", "subgraph", {t for t in given - wanted if t.value not in (0, 1, -1)}),
+    ):
+        if extra:
+            listed = ", ".join(map(str, sorted(extra)))
+            raise Declined(f"the {name} has thresholds that the {other} lacks: {listed}")
+    return count
+
+
+def _thresholds(proto: onnx.ModelProto) -> set[Threshold]:
+    found = thresholds(from_proto(onnx.inliner.inline_local_functions(proto)).graph)
+    return {
+        t
+        for t in found
+        if (_FEWEST <= t.value < _UNLIMITED if t.kind == "count" else abs(t.value) < 1e30)
+    }
+
+
+def _variations(sample: Case, varied: Sequence[str], edges: Sequence[float]) -> Iterator[Case]:
+    rng = np.random.default_rng(0)
+    yield sample
+    for name in varied:
+        for values in _extremes(sample[name], edges, rng):
+            yield {**sample, name: values.astype(sample[name].dtype)}
+
+
+def _extremes(
+    x: np.ndarray, edges: Sequence[float], rng: np.random.Generator
+) -> Iterator[np.ndarray]:
+    noise = rng.standard_normal(x.shape)
+    yield x + noise * (x.std() or 1)
+    yield x + noise * 8  # past every clamp
+    yield x * (noise > 0)  # zeros among the values
+    yield np.round(x * 2) / 2  # ties
+    yield x - 30  # nothing passes
+    for edge in edges:
+        yield rng.choice(around(edge), x.shape)
+
+
+def seeded(
+    inputs: Mapping[str, tuple[np.dtype, Sequence[int]]], seed: int
+) -> dict[str, np.ndarray]:
+    """Floats from 0 to 1, as images are; integers and flags 0 or 1."""
+    rng = np.random.default_rng(seed)
+    return {
+        name: np.asarray(
+            rng.integers(0, 2, shape) if dtype.kind in "biu" else rng.random(shape), dtype
+        )
+        for name, (dtype, shape) in inputs.items()
+    }

@@ -1,0 +1,24 @@
+import shutil
+
+from docs import generate
+from onnx2trt_plugins.ops import OPS
+from onnx2trt_plugins.ops.reference import attributes
+from tests import samples
+
+
+def test_the_op_reference_is_current():
+    page = (generate.DOCS / "ops.md").read_text("utf-8")
+    assert page == generate.page_with("ops", generate.ops_reference()), (
+        "python docs/generate.py ops"
+    )
+
+
+def test_every_attribute_is_documented():
+    assert not [(name, x.name) for name, op in OPS.items() for x in attributes(op) if not x.doc]
+
+
+def test_the_model_table_counts_before_and_after(tmp_path):
+    shutil.copy(samples.path("peaks"), tmp_path)
+    row = generate.models_reference([tmp_path]).splitlines()[-1]
+    assert row.startswith("| `peaks` | OrderedNonZero, DynamicPad | 15 → ")
+    assert row.endswith("| 1 → 1 |")
