@@ -1,0 +1,74 @@
+"""`bench`: time each plugin node of a model on the local GPU."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from typing_extensions import Unpack
+
+from onnx2trt_plugins.api.data import files_read, input_data
+from onnx2trt_plugins.api.draft import load_draft
+from onnx2trt_plugins.api.keywords import RewriteKeywords, check_keywords
+from onnx2trt_plugins.api.outputs import PathLike, check_outputs
+from onnx2trt_plugins.api.results import Report
+from onnx2trt_plugins.compare.capture import capture, plugin_nodes
+from onnx2trt_plugins.compare.feeds import cases
+from onnx2trt_plugins.compare.host import cuda
+from onnx2trt_plugins.compare.node_times import CaseTimes, time_nodes
+from onnx2trt_plugins.compare.results import Case
+from onnx2trt_plugins.compare.sources import Given
+from onnx2trt_plugins.compare.timing import Stopwatch
+from onnx2trt_plugins.engine.gpu import local_gpu
+from onnx2trt_plugins.errors import ConversionError
+from onnx2trt_plugins.report import write_report
+
+
+class BenchKeywords(RewriteKeywords, total=False):
+    """Those of `rewrite`, and those with which `compare` takes input data."""
+
+    inputs: Given | Sequence[Given]
+    ranges: Mapping[str, tuple[float, float]] | None
+    seed: int
+    image_size: tuple[int, int] | None
+    mean: Sequence[float] | None
+    scale: Sequence[float] | None
+    channel_order: str
+
+
+@dataclass(frozen=True)
+class Timings:
+    model: str
+    gpu: str
+    launch_us: float
+    """What an empty CUDA graph takes; every other time includes it once."""
+    cases: list[CaseTimes]
+
+
+def bench(model: PathLike, **keywords: Unpack[BenchKeywords]) -> Timings:
+    """Rewrites the model in memory, runs it on the CPU, and times each plugin node on its inputs.
+
+    Needs a GPU, but no TensorRT.
+    """
+    check_keywords(keywords, BenchKeywords)
+    given: dict[str, Any] = dict(keywords)
+    data = input_data(**{k: given[k] for k in given.keys() - RewriteKeywords.__annotations__})
+    report = keywords.get("report")
+    check_outputs([report], files_read(data))
+    draft = load_draft(model, keywords)
+    if (gpu := local_gpu()) is None:
+        raise ConversionError("bench runs the plugins on the local GPU, and none was found")
+    findings = Report("bench", str(model))
+    draft.rewrite(findings)
+    draft.finish(findings)
+    if not plugin_nodes(draft.model.graph):
+        raise ConversionError(f"{model} has no plugin node to time, nor gets one when rewritten")
+
+    stream = cuda.Stream()
+    watch = Stopwatch(stream.handle)
+    timings = Timings(str(model), gpu.name, round(watch.launch_us, 2), [])
+    for name, feeds in cases(draft.inputs, draft.profiles, data):
+        title = Case(name, {key: value.shape for key, value in feeds.items()}, []).title
+        timings.cases.append(CaseTimes(title, *time_nodes(capture(draft.model, feeds), watch)))
+    if report is not None:
+        write_report(report, "bench", asdict(timings))
+    return timings
