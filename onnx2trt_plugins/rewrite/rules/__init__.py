@@ -7,11 +7,14 @@ from onnx2trt_plugins.rewrite.context import Context
 from onnx2trt_plugins.rewrite.rules import (
     bounds,
     branches,
+    heatmap_keypoints,
     lengths,
     nms,
     nonzero,
     pad,
+    paste_masks,
     plugin_types,
+    roi_align,
     size_tensors,
     top_k,
     uint8,
@@ -23,6 +26,9 @@ RULES: list[Callable[[Context], None]] = [
     branches.fold,
     uint8.apply,
     # Whole stages
+    roi_align.apply,
+    paste_masks.apply,
+    heatmap_keypoints.apply,
     # Control flow
     branches.apply,
     # Single nodes

@@ -1,0 +1,1 @@
+"""Reads the subgraphs that work box by box: poolers, mask pasting and keypoint search."""

@@ -1,0 +1,141 @@
+// Nearly all of the output is zeros, so this is a memset with exceptions: an image is written as a flat run of
+// aligned 16-byte vectors, whatever its width, and only vectors that touch the box interpolate.
+#include "kernels/paste_masks.h"
+
+#include <climits>
+
+#include "kernels/divisor.cuh"
+
+#ifndef PASTE_VECTORS
+#define PASTE_VECTORS 4
+#endif
+
+namespace onnx2trt_plugins {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kVectorsPerThread = PASTE_VECTORS;
+constexpr int kVectorsPerBlock = kThreads * kVectorsPerThread;
+constexpr float kFarthestCorner = 16777216.0f;  // whole numbers are exact up to here
+
+// Two neighbouring cells of the mask; those in the zero border have no weight.
+struct Blend {
+  int low, high;
+  float lowWeight, highWeight;
+};
+
+// One axis of a box: the pixels from `first` to `last`, and how they map to the mask.
+struct Span {
+  int first, last, size, padding;
+  float step;
+
+  __device__ Span(float low, float high, int maskSize, const PasteMasksArgs& args) : size(maskSize), padding(args.padding) {
+    first = static_cast<int>(fminf(fmaxf(low, -kFarthestCorner), kFarthestCorner));
+    last = static_cast<int>(fminf(fmaxf(high, -kFarthestCorner), kFarthestCorner));
+    step = args.pytorchHalfPixel && last == first ? 0.0f : __fdividef(size + 2 * padding, max(last - first + 1, 1));
+  }
+
+  __device__ bool meets(int from, int to) const { return max(from, first) <= min(to, last); }
+
+  __device__ Blend at(int pixel) const {
+    const float position = fminf(fmaxf((pixel - first + 0.5f) * step - 0.5f, 0.0f), size + 2 * padding - 1);
+    const float whole = floorf(position), fraction = position - whole;
+    const int low = static_cast<int>(whole) - padding;
+    const int nearestLow = min(max(low, 0), size - 1), nearestHigh = min(max(low + 1, 0), size - 1);
+    return {nearestLow, nearestHigh, nearestLow == low ? 1.0f - fraction : 0.0f,
+            nearestHigh == low + 1 ? fraction : 0.0f};
+  }
+};
+
+template <typename T>
+struct alignas(16) Vector {
+  static constexpr int kSize = 16 / sizeof(T);
+  T values[kSize];
+};
+
+template <typename T>
+struct Paster {
+  const T* mask;
+  Span y, x;
+  Divisor<uint32_t> width;
+
+  __device__ float blend(const Blend& down, int column) const {
+    if (!x.meets(column, column)) return 0.0f;
+    const Blend across = x.at(column);
+    const auto along = [&](int row) {
+      return across.lowWeight * static_cast<float>(__ldg(mask + (row * x.size + across.low))) +
+             across.highWeight * static_cast<float>(__ldg(mask + (row * x.size + across.high)));
+    };
+    return down.lowWeight * along(down.low) + down.highWeight * along(down.high);
+  }
+
+  __device__ float pixel(int index) const {
+    const int row = width.divide(index);
+    return y.meets(row, row) ? blend(y.at(row), index - row * width.value) : 0.0f;
+  }
+
+  // Writes the vector that starts at `index` of the image.
+  __device__ void write(T* image, int index) const {
+    constexpr int kSize = Vector<T>::kSize;
+    const int row = width.divide(index), column = index - row * width.value;
+    Vector<T> vector = {};
+    if (column + kSize > width.value) {
+      if (x.first < kSize || x.last >= column) {
+#pragma unroll 1
+        for (int i = 0; i < kSize; ++i) image[index + i] = pixel(index + i);
+        return;
+      }
+    } else if (y.meets(row, row) && x.meets(column, column + kSize - 1)) {
+      const Blend down = y.at(row);
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) vector.values[i] = blend(down, column + i);
+    }
+    *reinterpret_cast<Vector<T>*>(image + index) = vector;
+  }
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads) 
+    pasteMasksKernel(const PasteMasksArgs args, Divisor<uint32_t> blocksPerImage, Divisor<uint32_t> width) {
+  constexpr int kSize = Vector<T>::kSize;
+  const unsigned plane = blocksPerImage.divide(blockIdx.x), part = blockIdx.x - plane * blocksPerImage.value;
+  const int row = args.channels == 1 ? plane : plane / args.channels, pixels = args.height * args.width;
+  const float4 box = args.rois[row];
+  const bool pastes = args.rois.used(row) && !(isnan(box.x) || isnan(box.y) || isnan(box.z) || isnan(box.w));
+  const Paster<T> paster{static_cast<const T*>(args.masks) + int64_t{plane} * args.maskHeight * args.maskWidth,
+                         Span(box.y, pastes ? box.w : -1.0f, args.maskHeight, args),
+                         Span(box.x, box.z, args.maskWidth, args), width};
+
+  T* image = static_cast<T*>(args.output) + int64_t{plane} * pixels;
+  const int head = min(static_cast<int>(-reinterpret_cast<uintptr_t>(image) % 16 / sizeof(T)), pixels);
+  const int vectors = (pixels - head) / kSize;
+  if (part == 0 && threadIdx.x < pixels - vectors * kSize) {
+    const int index = threadIdx.x < head ? threadIdx.x : threadIdx.x + vectors * kSize;
+    image[index] = paster.pixel(index);
+  }
+
+  const int begin = part * kVectorsPerBlock, end = min(begin + kVectorsPerBlock, vectors);
+  Vector<T>* output = reinterpret_cast<Vector<T>*>(image + head);
+  const int64_t boxBegin = int64_t{paster.y.first} * args.width, boxEnd = (paster.y.last + int64_t{1}) * args.width;
+  if (head + end * kSize <= boxBegin || head + begin * kSize >= boxEnd) {
+    for (int i = begin + threadIdx.x; i < end; i += kThreads) output[i] = Vector<T>{};
+    return;
+  }
+#pragma unroll 1
+  for (int i = begin + threadIdx.x; i < end; i += kThreads) paster.write(image, head + i * kSize);
+}
+
+}  // namespace
+
+cudaError_t pasteMasks(const PasteMasksArgs& args, cudaStream_t stream) {
+  const int64_t bytes = int64_t{args.height} * args.width * (args.half ? sizeof(__half) : sizeof(float));
+  const int64_t blocksPerImage = (bytes + 16 * kVectorsPerBlock - 1) / (16 * kVectorsPerBlock);
+  const int64_t blocks = blocksPerImage * args.rois.rows * args.channels;
+  if (blocks == 0) return cudaSuccess;
+  if (blocks > INT_MAX) return cudaErrorInvalidValue;
+  const auto kernel = args.half ? pasteMasksKernel<__half> : pasteMasksKernel<float>;
+  kernel<<<static_cast<unsigned>(blocks), kThreads, 0, stream>>>(args, Divisor<uint32_t>(blocksPerImage), Divisor<uint32_t>(args.width));
+  return cudaGetLastError();
+}
+
+}  // namespace onnx2trt_plugins

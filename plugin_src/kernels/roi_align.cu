@@ -1,0 +1,351 @@
+// A block pools one box over a slab of channels. Averaging bilinear samples is separable, so the block
+// tabulates each axis once, sums rows of the map straight from global memory (neighbouring threads read
+// neighbouring columns, which suits NCHW), and then sums columns from shared memory. Blocks that run
+// together share a slab, so each map crosses the memory bus once and is otherwise read from L2.
+#include "kernels/roi_align.h"
+
+#include <algorithm>
+#include <climits>
+
+#ifndef ROI_THREADS
+#define ROI_THREADS 128
+#endif
+#ifndef ROI_STRIP
+#define ROI_STRIP (7 * ROI_THREADS > 512 ? 7 * ROI_THREADS : 512)
+#endif
+#ifndef ROI_SLAB
+#define ROI_SLAB 64
+#endif
+#ifndef ROI_BLOCKS
+#define ROI_BLOCKS 7
+#endif
+#ifndef ROI_STREAM
+#define ROI_STREAM 1
+#endif
+
+namespace onnx2trt_plugins {
+namespace {
+
+constexpr int kThreads = ROI_THREADS;
+constexpr int kGroup = 4;             // channels that a thread handles at once
+constexpr int kChunk = 4;             // taps that a thread loads at once
+constexpr int kMaxTaps = 512;         // of both axes; longer tables take the direct path
+constexpr int kStripSpace = ROI_STRIP; // row sums held between the two steps
+constexpr int kMaxSlab = ROI_SLAB;
+constexpr int kEnoughBlocks = 2048;
+
+// The two pixels that a sample lies between.
+struct Sample {
+  int low, high;
+  float lowWeight, highWeight;
+};
+
+// One axis of a box on its map. Positions are rounded step by step as in ONNX Runtime, because
+// the sample count and the cut-off at the border are discontinuous in them.
+struct Axis {
+  float start, binSize;
+  int bins, samples, size;
+
+  __device__ Axis(float low, float high, float scale, int binCount, int mapSize, const RoiAlignArgs& args)
+      : bins(binCount), size(mapSize) {
+    const float offset = args.aligned ? 0.5f : 0.0f;
+    start = __fmul_rn(low, scale) - offset;
+    const float extent = (__fmul_rn(high, scale) - offset) - start;
+    binSize = (args.aligned ? extent : fmaxf(extent, 1.0f)) / bins;
+    samples = args.samplingRatio > 0 ? args.samplingRatio : static_cast<int>(fminf(ceilf(binSize), 1e9f));
+  }
+
+  __device__ float position(int bin, int sample) const {
+    return start + __fmul_rn(bin, binSize) + __fmul_rn(sample + 0.5f, binSize) / samples;
+  }
+
+  __device__ Sample at(int bin, int sample) const {
+    const float wanted = position(bin, sample);
+    const float clamped = fminf(fmaxf(wanted, 0.0f), size - 1);
+    const int low = min(static_cast<int>(clamped), size - 1);
+    const float fraction = clamped - low;
+    const bool inside = wanted >= -1.0f && wanted <= size;
+    return {low, min(low + 1, size - 1), inside ? 1.0f - fraction : 0.0f, inside ? fraction : 0.0f};
+  }
+
+  // The samples of a bin that can touch the map, so that a huge box costs no more than the map.
+  __device__ int2 reach(int bin) const {
+    if (samples <= 2 * size + 8 || !(binSize >= 0.5f * samples)) return make_int2(0, samples);
+    const float step = binSize / samples;
+    const int first = static_cast<int>(fminf(fmaxf((-1.0f - position(bin, 0)) / step - 2.0f, 0.0f), samples));
+    return make_int2(first, first + min(samples - first, 2 * size + 8));
+  }
+
+  // Samples that are close share pixels: a bin then needs only the window of pixels that it spans.
+  __device__ int tapsPerBin() const {
+    const float window = floorf(fabsf(binSize) * (samples - 1) / samples + 0.01f) + 3.0f;
+    return static_cast<int>(fminf(fminf(window, 2.0f * samples), kMaxTaps + 1));
+  }
+};
+
+struct Tap {
+  int index;
+  float weight;
+};
+
+struct alignas(16) TapChunk {
+  Tap taps[kChunk];
+};
+
+__device__ Tap makeTap(const Axis& axis, int bin, int tap, int tapsPerBin) {
+  if (tap >= tapsPerBin) return {0, 0.0f};
+  if (tapsPerBin == 2 * axis.samples) {
+    const Sample sample = axis.at(bin, tap / 2);
+    return tap % 2 ? Tap{sample.high, sample.highWeight} : Tap{sample.low, sample.lowWeight};
+  }
+  const int index = axis.at(bin, axis.binSize < 0.0f ? axis.samples - 1 : 0).low + tap;
+  float weight = 0.0f;
+  for (int i = 0; i < axis.samples; ++i) {
+    const Sample sample = axis.at(bin, i);
+    weight += (sample.low == index ? sample.lowWeight : 0.0f) + (sample.high == index ? sample.highWeight : 0.0f);
+  }
+  return {min(index, axis.size - 1), weight};
+}
+
+// Exact for the small numbers used here, and several times cheaper than an integer division.
+struct SmallDivisor {
+  float inverse;
+  __device__ explicit SmallDivisor(int divisor) { inverse = __fdividef(1.0f, divisor); }
+  __device__ int quotient(int value) const { return static_cast<int>((value + 0.5f) * inverse); }
+};
+
+// The weighted sum of a bin's taps, for a group of channels. All of a chunk's loads start before any is used.
+template <typename Load>
+__device__ __forceinline__ float4 sumTaps(const TapChunk* table, int bin, int chunksPerBin, Load load) {
+  float sums[kGroup] = {};
+  int c = bin * chunksPerBin;
+  const int end = c + chunksPerBin;
+#pragma unroll 1
+  do {
+    const TapChunk chunk = table[c];
+    decltype(load(0)) loaded[kChunk] = {};
+#pragma unroll
+    for (int t = 0; t < kChunk; ++t) {
+      if (chunk.taps[t].weight != 0.0f) loaded[t] = load(chunk.taps[t].index);
+    }
+#pragma unroll
+    for (int t = 0; t < kChunk; ++t) {
+#pragma unroll
+      for (int k = 0; k < kGroup; ++k) sums[k] += chunk.taps[t].weight * static_cast<float>(loaded[t].values[k]);
+    }
+  } while (++c < end);
+  return make_float4(sums[0], sums[1], sums[2], sums[3]);
+}
+
+// One value for each channel of a group.
+template <typename T>
+struct Group {
+  T values[kGroup];
+};
+
+// What one block reads and writes.
+template <typename T>
+struct Slab {
+  const T* map;  // the first channel
+  T* output;
+  int channels;
+  unsigned plane;  // elements in a channel of the map
+  unsigned cells;  // and of the output
+
+  __device__ void store(int channel, int cell, float value) const {
+#if ROI_STREAM
+    if (channel < channels) __stcs(output + (channel * cells + cell), static_cast<T>(value));
+#else
+    if (channel < channels) output[channel * cells + cell] = static_cast<T>(value);
+#endif
+  }
+
+  // Channels past the end read the last one again; their results are dropped.
+  __device__ const T* at(unsigned channel, unsigned offset) const {
+    const T* pointer = map + (uint64_t{min(channel, channels - 1u)} * plane + offset);
+    asm("" : "+l"(pointer));  // or the compiler redoes this sum for every load
+    return pointer;
+  }
+};
+
+// The taps of a box. A strip is one output row's vertical sums at the columns that matter: every column that the
+// box spans (dense), or one for each column tap where that is fewer.
+struct Tables {
+  const TapChunk* columns;  // index: a place in a strip
+  const TapChunk* rows;     // index: the offset of a row in the map
+  const int* mapColumns;    // the column of the map at each place in a strip
+  int2 chunksPerBin;
+  int stripLength;
+};
+
+__device__ Tables makeTables(const Axis& y, const Axis& x, int2 taps, int2 chunks) {
+  __shared__ TapChunk storage[kMaxTaps / kChunk];
+  __shared__ int mapColumns[kMaxTaps];
+  const Sample left = x.at(0, 0), right = x.at(x.bins - 1, x.samples - 1);
+  const int firstColumn = min(left.low, right.low), span = max(left.high, right.high) - firstColumn + 1;
+  const int columnTaps = x.bins * chunks.x * kChunk, rowTaps = y.bins * chunks.y * kChunk;
+  for (int i = threadIdx.x; i < columnTaps + rowTaps; i += kThreads) {
+    const bool isColumn = i < columnTaps;
+    const int entry = isColumn ? i : i - columnTaps;
+    const int stride = (isColumn ? chunks.x : chunks.y) * kChunk;
+    const int bin = SmallDivisor(stride).quotient(entry);
+    Axis axis = y;  // a copy, since choosing between references would move both to local memory
+    if (isColumn) axis = x;
+    Tap tap = makeTap(axis, bin, entry - bin * stride, isColumn ? taps.x : taps.y);
+    if (isColumn) {
+      const bool dense = span <= columnTaps;
+      mapColumns[entry] = dense ? firstColumn + entry : tap.index;
+      tap.index = dense ? min(max(tap.index - firstColumn, 0), span - 1) : entry;
+      tap.weight = __fdividef(tap.weight, x.samples * y.samples);
+    } else {
+      tap.index *= x.size;
+    }
+    storage[i / kChunk].taps[i % kChunk] = tap;
+  }
+  return {storage, storage + columnTaps / kChunk, mapColumns, chunks, min(span, columnTaps)};
+}
+
+template <typename T>
+__device__ void poolSeparably(const Slab<T>& slab, const Tables& tables, int outputHeight, int outputWidth) {
+  __shared__ float4 strips[kStripSpace];
+  const int length = tables.stripLength, groupCount = (slab.channels + kGroup - 1) / kGroup;
+  const SmallDivisor byLength(length), byWidth(outputWidth);
+  const int groupsAtOnce = max(byLength.quotient(kThreads), 1), pitch = groupsAtOnce * length;
+  const int rowsAtOnce = SmallDivisor(pitch).quotient(kStripSpace);
+
+  for (int firstGroup = 0; firstGroup < groupCount; firstGroup += groupsAtOnce) {
+    const int groups = min(groupsAtOnce, groupCount - firstGroup);
+    for (int firstRow = 0; firstRow < outputHeight; firstRow += rowsAtOnce) {
+      const int rows = min(rowsAtOnce, outputHeight - firstRow);
+      __syncthreads();
+      for (int i = threadIdx.x; i < groups * length; i += kThreads) {
+        const int group = byLength.quotient(i), column = tables.mapColumns[i - group * length];
+        const int channel = (firstGroup + group) * kGroup;
+        const T *a = slab.at(channel, column), *b = slab.at(channel + 1, column);
+        const T *c = slab.at(channel + 2, column), *d = slab.at(channel + 3, column);
+        const auto load = [&](unsigned offset) {
+          return Group<T>{{__ldg(a + offset), __ldg(b + offset), __ldg(c + offset), __ldg(d + offset)}};
+        };
+#pragma unroll 1
+        for (int row = 0; row < rows; ++row) {
+          strips[row * pitch + i] = sumTaps(tables.rows, firstRow + row, tables.chunksPerBin.y, load);
+        }
+      }
+      __syncthreads();
+      const int cells = rows * outputWidth;
+      const SmallDivisor byCells(cells);
+      for (int i = threadIdx.x; i < groups * cells; i += kThreads) {
+        const int group = byCells.quotient(i), cell = i - group * cells, row = byWidth.quotient(cell);
+        const float4* strip = strips + row * pitch + group * length;
+        const auto load = [&](int place) {
+          const float4 sums = strip[place];
+          return Group<float>{{sums.x, sums.y, sums.z, sums.w}};
+        };
+        const float4 sum = sumTaps(tables.columns, cell - row * outputWidth, tables.chunksPerBin.x, load);
+        const int channel = (firstGroup + group) * kGroup, place = firstRow * outputWidth + cell;
+        slab.store(channel, place, sum.x);
+        slab.store(channel + 1, place, sum.y);
+        slab.store(channel + 2, place, sum.z);
+        slab.store(channel + 3, place, sum.w);
+      }
+    }
+  }
+}
+
+// Sample by sample: for max mode, which is not separable, and for boxes whose tables are too long.
+template <typename T>
+__device__ __noinline__ void poolDirectly(const Slab<T> slab, const Axis y, const Axis x, bool maxMode) {
+  const int groups = (slab.channels + kGroup - 1) / kGroup;
+  for (int i = threadIdx.x; i < groups * slab.cells; i += kThreads) {
+    const int first = i / slab.cells * kGroup, cell = i % slab.cells;
+    const int row = cell / x.bins, column = cell % x.bins;
+    const int2 down = y.reach(row), across = x.reach(column);
+    const bool skipsSamples = down.y - down.x < y.samples || across.y - across.x < x.samples;
+    const float initial = maxMode && !skipsSamples ? -INFINITY : 0.0f;
+    float results[kGroup] = {initial, initial, initial, initial};
+    for (int sy = down.x; sy < down.y; ++sy) {
+      const Sample v = y.at(row, sy);
+      for (int sx = across.x; sx < across.y; ++sx) {
+        const Sample u = x.at(column, sx);
+#pragma unroll
+        for (int k = 0; k < kGroup; ++k) {
+          const T *top = slab.at(first + k, v.low * x.size), *bottom = slab.at(first + k, v.high * x.size);
+          const float a = v.lowWeight * u.lowWeight * static_cast<float>(top[u.low]);
+          const float b = v.lowWeight * u.highWeight * static_cast<float>(top[u.high]);
+          const float c = v.highWeight * u.lowWeight * static_cast<float>(bottom[u.low]);
+          const float d = v.highWeight * u.highWeight * static_cast<float>(bottom[u.high]);
+          results[k] = maxMode ? fmaxf(results[k], fmaxf(fmaxf(a, b), fmaxf(c, d))) : results[k] + (a + b + c + d);
+        }
+      }
+    }
+    const float share = maxMode ? 1.0f : 1.0f / (static_cast<float>(y.samples) * x.samples);
+#pragma unroll
+    for (int k = 0; k < kGroup; ++k) slab.store(first + k, cell, results[k] * share);
+  }
+}
+
+// The last level whose least area the box reaches, or -1.
+__device__ int levelOf(const RoiAlignArgs& args, float4 box) {
+  if (!args.chooseLevel) return 0;
+  const float area = (box.z - box.x + args.areaOffset) * (box.w - box.y + args.areaOffset);
+  int level = -1;
+#pragma unroll
+  for (int i = 0; i < kMaxPyramidLevels; ++i) level += i < args.levelCount && area >= args.levels[i].minArea;
+  return level;
+}
+
+__device__ int64_t imageOf(const RoiAlignArgs& args, int row) {
+  if (args.batchIndices == nullptr) return 0;
+  return args.batchIndices64 ? static_cast<const int64_t*>(args.batchIndices)[row]
+                             : static_cast<const int32_t*>(args.batchIndices)[row];
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, ROI_BLOCKS)
+    roiAlignKernel(const __grid_constant__ RoiAlignArgs args, int slabChannels) {
+  const int row = blockIdx.x, firstChannel = blockIdx.y * slabChannels;
+  const float4 box = args.rois[row];
+  const int64_t image = imageOf(args, row);
+  const int levelIndex = levelOf(args, box);
+  const PyramidLevel& level = args.levels[max(levelIndex, 0)];
+  const Axis y(box.y, box.w, level.spatialScale, args.outputHeight, level.height, args);
+  const Axis x(box.x, box.z, level.spatialScale, args.outputWidth, level.width, args);
+
+  Slab<T> slab;
+  slab.channels = min(slabChannels, args.channels - firstChannel);
+  slab.plane = level.height * level.width;
+  slab.cells = y.bins * x.bins;
+  slab.output = static_cast<T*>(args.output) + (int64_t{row} * args.channels + firstChannel) * slab.cells;
+
+  const bool finite = isfinite(box.x) && isfinite(box.y) && isfinite(box.z) && isfinite(box.w);
+  const bool hasMap = levelIndex >= 0 && image >= 0 && image < args.images && slab.plane > 0;
+  if (!(args.rois.used(row) && finite && hasMap && y.samples > 0 && x.samples > 0)) {
+    for (int i = threadIdx.x; i < slab.channels * slab.cells; i += kThreads) slab.output[i] = static_cast<T>(0.0f);
+    return;
+  }
+  slab.map = static_cast<const T*>(level.map) + (image * args.channels + firstChannel) * slab.plane;
+
+  const int2 taps = make_int2(x.tapsPerBin(), y.tapsPerBin());
+  const int2 chunks = make_int2((taps.x + kChunk - 1) / kChunk, (taps.y + kChunk - 1) / kChunk);
+  if (args.maxMode || (x.bins * chunks.x + y.bins * chunks.y) * kChunk > kMaxTaps) {
+    poolDirectly(slab, y, x, args.maxMode);
+  } else {
+    poolSeparably(slab, makeTables(y, x, taps, chunks), y.bins, x.bins);
+  }
+}
+
+}  // namespace
+
+cudaError_t pyramidRoiAlign(const RoiAlignArgs& args, cudaStream_t stream) {
+  if (args.rois.rows == 0 || args.channels == 0) return cudaSuccess;
+  const auto slabsOf = [&](int channels) { return (args.channels - 1) / channels + 1; };
+  // Wide slabs spread the cost of the tables; narrow ones fill the GPU when boxes are few.
+  int slabChannels = kMaxSlab;
+  while (slabChannels > kGroup && int64_t{args.rois.rows} * slabsOf(slabChannels) < kEnoughBlocks) slabChannels /= 2;
+  const dim3 grid(args.rois.rows, slabsOf(slabChannels));
+  const auto kernel = args.half ? roiAlignKernel<__half> : roiAlignKernel<float>;
+  kernel<<<grid, kThreads, 0, stream>>>(args, slabChannels);
+  return cudaGetLastError();
+}
+
+}  // namespace onnx2trt_plugins
