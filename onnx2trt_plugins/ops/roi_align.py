@@ -55,10 +55,7 @@ class PyramidRoiAlign(Op):
         boxes = b.cast(inputs[0], np.float32)
         maps = inputs[1 : 1 + len(self.spatial_scales)]
         rows = b.Shape(boxes, end=1)
-        if self.batched:
-            images = b.cast(inputs[1 + len(maps)], np.int64)
-        else:
-            images = b.Expand(0, rows)
+        images = b.cast(inputs[1 + len(maps)], np.int64) if self.batched else b.Expand(0, rows)
         checks = [b.Less(b.Abs(corner), np.inf) for corner in rois.corners(b, boxes)]
         checks += [b.GreaterOrEqual(images, 0), b.Less(images, rois.length(b, maps[0], 0))]
         if self.counted:

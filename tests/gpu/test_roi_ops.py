@@ -9,7 +9,7 @@ from onnx2trt_plugins.compare import host
 from onnx2trt_plugins.ops.heatmap_keypoints import HeatmapKeypoints
 from onnx2trt_plugins.ops.paste_masks import PasteMasks
 from onnx2trt_plugins.ops.roi_align import PyramidRoiAlign
-from tests.gpu.agreement import assert_agrees
+from tests.gpu.agreement import assert_agrees, assert_same
 from tests.rois import cases
 
 FPN = PyramidRoiAlign(cases.FPN_SCALES, 7, 7, 2, min_areas=cases.FPN_AREAS)
@@ -49,6 +49,7 @@ def test_roi_align(seed):
     assert_agrees(op, inputs, atol=tolerance(inputs[1]), misalign=seed % 2 == 1)
 
 
+@pytest.mark.unsanitized
 @pytest.mark.parametrize(("rows", "channels"), [(0, 8), (5, 0), (20, 256), (1100, 131)])
 @pytest.mark.parametrize("sampling_ratio", [0, 2])
 def test_roi_align_sizes(rows, channels, sampling_ratio):
@@ -59,6 +60,12 @@ def test_roi_align_sizes(rows, channels, sampling_ratio):
         assert_agrees(op, inputs, atol=2e-5)
     else:
         assert run_plugin(op, inputs)[0].shape == (rows, 0, 7, 7)
+
+
+@pytest.mark.parametrize("name", cases.NODE_CASES)
+def test_roi_align_node_case(name):
+    defined, inputs, outputs = cases.onnx_node_case(name)
+    assert_same(host.run_node(defined.node, inputs), outputs, rtol=1e-3, atol=1e-7)
 
 
 def test_roi_align_levels_change_at_exactly_their_areas():

@@ -1,12 +1,14 @@
 """Seeded ops and inputs for the per-box ops, shared by the CPU and GPU tests."""
 
-import functools
-
 import numpy as np
 
+from onnx2trt_plugins.compare.host import DefinedNode
 from onnx2trt_plugins.ops.paste_masks import PasteMasks
 from onnx2trt_plugins.ops.roi_align import PyramidRoiAlign
+from tests.node_cases import node_cases
+from tests.rewrite.graphs import rewrite
 
+NODE_CASES = node_cases("RoiAlign")
 FPN_SCALES = (1 / 4, 1 / 8, 1 / 16, 1 / 32)
 FPN_AREAS = (0.0, 112.0**2, 224.0**2, 448.0**2)
 
@@ -91,10 +93,9 @@ def heatmaps(seed):
     return [maps.astype(dtype), boxes(rng, rows, 400, 500).astype(rng.choice([np.float32, dtype]))]
 
 
-@functools.cache
-def onnx_node_cases():
-    from onnx.backend.test.case.node import collect_testcases
-
-    return [
-        case for case in collect_testcases(None) if case.model.graph.node[0].op_type == "RoiAlign"
-    ]
+def onnx_node_case(name):
+    """Our node for one of ONNX's RoiAlign cases, its inputs, and the right outputs."""
+    case = NODE_CASES[name]
+    model = rewrite(case.model).proto
+    (node,) = model.graph.node
+    return DefinedNode.in_model(model, node), [case.feeds[x] for x in node.input], case.outputs

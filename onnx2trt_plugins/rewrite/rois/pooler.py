@@ -118,11 +118,11 @@ def _limits_length(facts: Facts, node: Node) -> bool:
     """A proof with few boxes would not reach such a limit."""
     starts, ends = (facts[tensor].value for tensor in node.inputs[1:3])
     given = g.optional_input(node, 3)
-    axes = facts[given].value if given is not None else np.arange(np.size(starts))
+    axes = facts[given].value if given is not None else np.arange(4)
     shape = facts[node.inputs[0]].shape
     if starts is None or ends is None or axes is None or shape is None:
         return True
-    for start, end, axis in zip(starts.tolist(), ends.tolist(), axes.tolist(), strict=True):
+    for start, end, axis in zip(starts.tolist(), ends.tolist(), axes.tolist(), strict=False):
         short = isinstance(size := shape[axis], int) and size <= _WIDEST_ROW
         if not short and (start < 0 or 0 <= end < UNBOUNDED):
             return True

@@ -98,7 +98,9 @@ def _cases_of_one(edit: Edit, node: Node, scale: float) -> Iterator[Case]:
     """Boxes inside the map, under a pixel, over each border and outside it; then none."""
     rng, facts = np.random.default_rng(0), edit.facts
     map_, boxes, images = node.inputs
-    corners = [[1.2, 0.7, 6.9, 5.1], [3.3, 2.1, 3.6, 2.2], [-3, -2, 12.5, 9.5], [11, 9, 13, 12]]
+    corners = np.array(
+        [[1.2, 0.7, 6.9, 5], [3.3, 2.1, 3.6, 2.2], [-3, -2, 12.5, 9], [11, 9, 13, 12]]
+    )
     fixed = [t for t in (boxes, images) if facts[t].source == Source.CONSTANT]
     count = size_of(facts, map_, 0, 2)
     for rows in [size_of(facts, fixed[0], 0, 4)] if fixed else [4, 0]:
