@@ -6,14 +6,17 @@ from onnx2trt_plugins.rewrite import settings
 from onnx2trt_plugins.rewrite.context import Context
 from onnx2trt_plugins.rewrite.rules import (
     bounds,
+    box_decode,
     branches,
     heatmap_keypoints,
     lengths,
     nms,
     nonzero,
+    own_workspace,
     pad,
     paste_masks,
     plugin_types,
+    region_proposals,
     roi_align,
     size_tensors,
     top_k,
@@ -26,6 +29,8 @@ RULES: list[Callable[[Context], None]] = [
     branches.fold,
     uint8.apply,
     # Whole stages
+    region_proposals.apply,
+    box_decode.apply,
     roi_align.apply,
     paste_masks.apply,
     heatmap_keypoints.apply,
@@ -37,11 +42,12 @@ RULES: list[Callable[[Context], None]] = [
     nonzero.apply,
     # The model as a whole
     settings.apply,
-    size_tensors.apply,
     lengths.apply,
     lengths.widen_convolutions,
+    size_tensors.apply,
     bounds.apply,
     pad.apply,
     settings.finish,
     plugin_types.apply,
+    own_workspace.apply,
 ]

@@ -1,0 +1,167 @@
+"""Reads the choices between the heads and NMS as filters and top-k steps on lists of rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnx2trt_plugins.errors import Declined
+from onnx2trt_plugins.model.graph import Tensor
+from onnx2trt_plugins.ops.ranking import INT32_MAX
+from onnx2trt_plugins.rewrite.boxes.algebra import strip
+from onnx2trt_plugins.rewrite.boxes.choices import Array, Selection
+from onnx2trt_plugins.rewrite.boxes.counts import limit, top_k_cap
+from onnx2trt_plugins.rewrite.boxes.stage import LEVEL, Level, Stage, agreed
+from onnx2trt_plugins.rewrite.boxes.trace import describe
+
+
+@dataclass(frozen=True)
+class Step:
+    """One choice, as it acts on one image."""
+
+    selection: Selection
+    keys: Array
+    entering: Array
+    """The codes of the rows that it chooses from."""
+    leaving: Array
+    cap: float
+
+    @property
+    def levels(self) -> list[int]:
+        """In the order of the list."""
+        levels = self.entering // LEVEL
+        return list(dict.fromkeys(levels[np.diff(levels, prepend=-1) != 0].tolist()))
+
+
+def read_steps(stage: Stage, tensors: Sequence[Tensor], image: int) -> list[Step]:
+    """The choices that lead to `tensors`, in running order."""
+    trace, steps = stage.trace, []
+    for node in {id(n): n for tensor in tensors for n in trace.choices(tensor)}.values():
+        selection, cap = trace.selection(node), math.inf
+        if node.op not in ("TopK", "NonZero"):
+            raise Declined(f"the boxes were already chosen by {describe(node)}")
+        if node.op == "TopK":
+            cap = min(top_k_cap(trace, selection), *(limit(trace, node, t) for t in tensors))
+        firsts = stage.identify(np.ascontiguousarray(selection.keys[:, 0]))
+        if (firsts < 0).any():
+            raise Declined(f"{describe(node)} chooses by something other than scores and boxes")
+        for line in np.flatnonzero([image_of(stage, code) == image for code in firsts]):
+            keys, chosen = selection.keys[line], selection.chosen[line]
+            entering = stage.identify(keys)
+            leaving = entering[chosen[: int(min(cap, len(chosen)))]]
+            steps.append(Step(selection, keys, entering, leaving, cap))
+    return steps
+
+
+def image_of(stage: Stage, code: int) -> int:
+    return int(code % LEVEL // stage.levels[code // LEVEL].heads.rows)
+
+
+def level_order(steps: Sequence[Step], final: Array) -> list[int]:
+    """The order in which the levels are first put together."""
+    order = list(dict.fromkeys((final // LEVEL).tolist()))
+    return next((step.levels for step in steps if len(step.levels) == len(order)), order)
+
+
+def follow(stage: Stage, steps: Sequence[Step], final: Array, image: int) -> list[int]:
+    """Check that each step takes what those before it left, starting from every anchor.
+
+    Sets the stage's order of rows, and gives that of its levels.
+    """
+    levels, culprit = level_order(steps, final), "the last step"
+    for stage.order in ("hwa", "ahw"):
+        rows = np.concatenate([_all_rows(stage, level, image) for level in levels])
+        for step in steps:
+            start = int(np.argmax(rows == step.entering[0]))
+            end = start + len(step.entering)
+            if not np.array_equal(rows[start:end], step.entering):
+                culprit = describe(step.selection.node) if stage.order == "hwa" else culprit
+                break
+            rows = np.concatenate([rows[:start], step.leaving, rows[end:]])
+        else:
+            if np.array_equal(rows, final):
+                return levels
+    raise Declined(f"{culprit} does not take the rows that the steps before it left")
+
+
+def _all_rows(stage: Stage, level: int, image: int) -> Array:
+    heads = stage.levels[level].heads
+    rows = np.arange(heads.rows)
+    if stage.order == "ahw":
+        rows = rows.reshape(-1, heads.sizes["a"]).T.ravel()
+    return rows + (level * LEVEL + image * heads.rows)
+
+
+def own_keys(stage: Stage, step: Step, index: int) -> tuple[Array, Array]:
+    """Which of a level's seen rows a step had, and their keys in it."""
+    level = stage.levels[index]
+    seen = index * LEVEL + level.heads.locate(level.decode.deltas[0].ids)
+    order = np.argsort(step.entering, kind="stable")
+    places = order[np.minimum(np.searchsorted(step.entering, seen, sorter=order), len(order) - 1)]
+    had = step.entering[places] == seen
+    return had, step.keys[places[had]]
+
+
+def ranks_logits(stage: Stage, step: Step, index: int) -> bool:
+    level: Level = stage.levels[index]
+    had, keys = own_keys(stage, step, index)
+    keys = strip(stage.trace, keys)
+    for logits, ids in ((False, level.score), (True, level.raw)):
+        if ids is not None and np.array_equal(keys, ids[had]):
+            return logits
+    raise Declined(f"{describe(step.selection.node)} ranks by something other than the score")
+
+
+def read_selection(stage: Stage, steps: Sequence[Step]) -> dict[str, Any]:
+    """`pre_n`, `merged_n`, `rank_logits` and `filter_first`; each level gets its filters."""
+    count = len(stage.levels)
+    own: dict[int, Step] = {}
+    merged: Step | None = None
+    logits, early = set(), set()
+    for step in steps:
+        name = describe(step.selection.node)
+        if step.selection.op == "NonZero":
+            for index in step.levels:
+                had, mask = own_keys(stage, step, index)
+                if not had.all():
+                    raise Declined(f"{name} filters only some of the boxes")
+                if stage.levels[index].filters.read(mask):
+                    early.add(index not in own and merged is None)
+            continue
+        logits |= {ranks_logits(stage, step, index) for index in step.levels}
+        if merged is None and len(step.levels) == 1 and step.levels[0] not in own:
+            own[step.levels[0]] = step
+        elif merged is None and len(step.levels) == count and False not in early:
+            merged = step
+        else:
+            raise Declined(f"{name} is neither the top-k of one level nor of all")
+    if len(logits) > 1 or len(early) > 1:
+        raise Declined("the steps do not agree on what they rank, or on when they filter")
+    rank_logits = True in logits
+    pre_n = _per_level(stage, own, rank_logits) if own else math.inf
+    merged_n = merged.cap if merged else math.inf
+    # Sorting all of a list changes nothing, except in the order of logits with equal sigmoids.
+    unlimited = INT32_MAX if rank_logits else 0
+    return {
+        "pre_n": int(pre_n) if pre_n < math.inf else unlimited * bool(own),
+        "merged_n": int(merged_n) if merged_n < math.inf else unlimited * bool(merged),
+        "rank_logits": rank_logits,
+        "filter_first": True in early and bool(own or merged),
+    }
+
+
+def _per_level(stage: Stage, own: dict[int, Step], rank_logits: bool) -> float:
+    """Of a fixed-size level with fewer rows than the count, the exporter may have folded both."""
+    most = max(step.cap for step in own.values())
+
+    def cap(index: int, level: Level) -> float:
+        step, rows = own.get(index), level.heads.rows
+        takes_all = step.cap >= rows if step else not rank_logits
+        fixed = not level.anchors.dynamic and rows <= most
+        return most if takes_all and fixed else step.cap if step else 0
+
+    return agreed((cap(*pair) for pair in enumerate(stage.levels)), "how many boxes they keep")

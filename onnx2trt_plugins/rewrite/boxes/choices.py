@@ -1,0 +1,72 @@
+"""The results that a trace makes up for the nodes that choose rows by their values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnx2trt_plugins.model.graph import Node
+
+Array = np.ndarray
+
+SELECTING = frozenset({"TopK", "NonZero", "NonMaxSuppression", "ArgMax"})
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """One choice of rows. A line is a list that is chosen from: an image, or one of its classes."""
+
+    node: Node
+    keys: Array
+    """[lines, n]: the ids of the scores or of the mask."""
+    chosen: list[Array]
+    """For each line, the positions that were chosen, in the order of the result."""
+    indices: Array
+    """The node's integer output."""
+
+    @property
+    def op(self) -> str:
+        return str(self.node.op)
+
+
+def _best(keys: Array, count: int, last: Array | None = None) -> Array:
+    """An element ranks the same wherever it is compared, as a real score would."""
+    rank = (keys.astype(np.uint32) * np.uint32(0x9E3779B1)).astype(np.int64)
+    if last is not None and last.any():
+        return np.argsort(np.where(last, 2**32, rank), kind="stable")[:count]
+    near = np.argpartition(rank, count)[:count] if count < len(rank) else np.arange(len(rank))
+    return near[np.argsort(rank[near], kind="stable")]
+
+
+def top_k(node: Node, keys: Array, constant: Array, count: int, axis: int) -> Selection:
+    """Constants among the keys are padding, and rank last."""
+    moved, padding = np.moveaxis(keys, axis, -1), np.moveaxis(constant, axis, -1)
+    lines = moved.reshape(-1, moved.shape[-1])
+    pairs = zip(lines, padding.reshape(lines.shape), strict=True)
+    chosen = [_best(line, count, last) for line, last in pairs]
+    indices = np.moveaxis(np.reshape(chosen, (*moved.shape[:-1], count)), -1, axis)
+    return Selection(node, lines, chosen, indices)
+
+
+def non_zero(node: Node, mask: Array) -> Selection:
+    """Nearly all pass, so that every level is seen later; a few fail, so that the filter shows."""
+    passing = np.ones(mask.size, bool)
+    if mask.size >= 12:
+        passing[[1, mask.size // 5 + 1]] = False
+    indices = np.array(np.nonzero(passing.reshape(mask.shape or (1,))))
+    return Selection(node, mask.reshape(1, -1), [np.flatnonzero(passing)], indices)
+
+
+def suppression(node: Node, scores: Array, most: int) -> Selection:
+    """Each image keeps another number of boxes, none of them a likely number of columns."""
+    images, classes, count = scores.shape
+    lines = scores.reshape(-1, count)
+    chosen, rows = [], []
+    for line, (image, label) in enumerate(np.ndindex(images, classes)):
+        wanted = (
+            7 + 2 * image if classes == 1 else (3 + image) * (label < 4 or label == classes - 1)
+        )
+        chosen.append(_best(lines[line], max(min(wanted, most, count), 0)))
+        rows += [(image, label, box) for box in chosen[-1]]
+    return Selection(node, lines, chosen, np.array(rows, np.int64).reshape(-1, 3))

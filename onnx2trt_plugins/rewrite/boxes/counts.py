@@ -1,0 +1,178 @@
+"""Reads how many rows each choice keeps, and accounts for what one traced path cannot show."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import numpy as np
+
+from onnx2trt_plugins.errors import Declined
+from onnx2trt_plugins.model import graph as g
+from onnx2trt_plugins.model.facts import Source
+from onnx2trt_plugins.model.graph import Node, Tensor
+from onnx2trt_plugins.rewrite.boxes.algebra import Algebra, strip
+from onnx2trt_plugins.rewrite.boxes.choices import Array, Selection
+from onnx2trt_plugins.rewrite.boxes.trace import (
+    ARITHMETIC,
+    COMPARISONS,
+    GATHERS,
+    Block,
+    Trace,
+    describe,
+)
+
+UNLIMITED = 10**9
+"""Exporters spell "all" as some huge number."""
+
+
+def least_of(trace: Trace, element: Array) -> tuple[float, set[float]]:
+    """A count as the least of a constant (infinite if there is none) and of other values."""
+    algebra, element = Algebra(trace), strip(trace, element.reshape(1))
+    if (number := algebra(element).number) is not None:
+        return (math.inf if number >= UNLIMITED else number), set()
+    if (plain := algebra(element).affine()) and plain[::2] == (1, 0):
+        element = plain[1].ids
+    extreme = algebra.extreme(element)
+    parts = extreme[1] if extreme and extreme[0] == "Min" else []
+    if trace.op(element) == "Clip" and len(operands := trace.operands(element)) == 3:
+        parts = operands[::2] if not operands[1].size or algebra(operands[1]).number == 0 else []
+    if not parts:
+        values = trace.numbers(element)
+        if values is None:
+            raise Declined(f"a count, from {trace.name(element)}, is an input of the model")
+        return math.inf, {float(values[0])}
+    found = [least_of(trace, part) for part in parts]
+    return min(cap for cap, _ in found), set().union(*(others for _, others in found))
+
+
+def cap_of(trace: Trace, element: Array, lengths: Collection[int]) -> float:
+    """The constant of `min(constant, length)`."""
+    cap, others = least_of(trace, element)
+    if others - set(lengths) or cap < 1:
+        raise Declined(f"the count from {trace.name(element)} is not a fixed number of the best")
+    return cap
+
+
+def top_k_cap(trace: Trace, selection: Selection) -> float:
+    node = selection.node
+    if not node.attrs.get("largest", 1) or not node.attrs.get("sorted", 1):
+        raise Declined(f"{describe(node)} does not give the largest scores in order")
+    return cap_of(trace, trace.ids(node.inputs[1]), [selection.keys.shape[1]])
+
+
+def _sliced_axes(trace: Trace, node: Node) -> Iterator[tuple[int, Array, bool]]:
+    """Each axis of a Slice, the element that ends it, and whether it takes the first rows."""
+    starts, ends = trace.value(node.inputs[1]), trace.ids(node.inputs[2])
+    axes, steps = (g.optional_input(node, index) for index in (3, 4))
+    for i in range(len(starts)):
+        first = starts[i] == 0 and (steps is None or trace.value(steps)[i] == 1)
+        yield i if axes is None else int(trace.value(axes)[i]), ends[i : i + 1], bool(first)
+
+
+def slice_limit(trace: Trace, node: Node) -> tuple[Node, float] | None:
+    """If a Slice keeps the first results of a choice: that choice, and how many at most."""
+    data = node.inputs[0]
+    if node.op != "Slice" or trace.facts[data].source < Source.DATA:
+        return None
+    for axis, end, first in _sliced_axes(trace, node):
+        length, shape = trace.shape(data)[axis], trace.facts[data].shape
+        last = trace.selection(trace.choices(data)[-1]) if trace.choices(data) else None
+        if last and first and length == _result_length(last):
+            cap = cap_of(trace, end, [length, last.keys.shape[1]])
+            if cap < math.inf:
+                return last.node, cap
+        elif shape is None or not isinstance(shape[axis], int):
+            # A bound that the traced size does not reach would go unnoticed.
+            cap = least_of(trace, end)[0]
+            if max(length, min(length + 1, 8)) <= cap < math.inf:
+                raise Declined(f"{describe(node)} keeps at most {cap:g} rows")
+    return None
+
+
+def _result_length(selection: Selection) -> int:
+    whole = selection.op == "NonMaxSuppression"
+    return len(selection.indices if whole else selection.chosen[0])
+
+
+def limit(trace: Trace, choice: Node, tensor: Tensor) -> float:
+    """How many of a choice's results the slices on the way to `tensor` leave at most."""
+    nodes = nodes_of(trace, [tensor], lambda t: all(n is not choice for n in trace.choices(t)))
+    found = filter(None, (slice_limit(trace, node) for node in nodes))
+    return min((cap for node, cap in found if node is choice), default=math.inf)
+
+
+def nodes_of(trace: Trace, outputs: Sequence[Tensor], stop: Callable[[Tensor], bool]) -> list[Node]:
+    """As `upstream`, with the nodes of each branch that the trace takes."""
+    nodes = g.upstream(outputs, lambda t: stop(t) or trace.inner(t) is None)[0]
+    return [n for node in nodes for n in (*_branch_nodes(trace, node), node)]
+
+
+def _branch_nodes(trace: Trace, node: Node) -> list[Node]:
+    return g.all_nodes(trace.branch(node)) if node.op == "If" else []
+
+
+def account(trace: Trace, nodes: Sequence[Node], heads: Collection[Block] = ()) -> None:
+    """Decline a cut with a node that could act on other rows or sizes than the traced ones."""
+    for node in nodes:
+        output = node.outputs[0]
+        if node.op in trace.ctx.options.keep:
+            raise Declined(f"{describe(node)} is to be kept")
+        if node.op == "If":
+            _check_guard(trace, node)
+        elif trace.facts[output].source < Source.DATA:
+            continue
+        elif node.op == "Slice" and (found := slice_limit(trace, node)):
+            if found[0].op == "NonZero":
+                raise Declined(f"{describe(node)} keeps only the first boxes that pass a filter")
+        elif node.op in ARITHMETIC and trace.is_index(output):
+            _check_index_arithmetic(trace, node)
+        if node.op != "Shape" and (not trace.is_moved(output) or _is_picking(trace, node)):
+            _check_all_seen(trace, node, heads)
+
+
+def _is_picking(trace: Trace, node: Node) -> bool:
+    return node.op == "TopK" or (node.op in GATHERS and bool(trace.choices(node.inputs[1])))
+
+
+def _check_all_seen(trace: Trace, node: Node, heads: Collection[Block]) -> None:
+    """Only some rows are read, so no other row may be made in another way."""
+    if not _is_picking(trace, node) and not trace.was_visited(node.outputs[0]):
+        return
+    for tensor in node.inputs:
+        if trace.is_moved(tensor) and not trace.choices(tensor):
+            for block, _ in trace.blocks(trace.ids(tensor).ravel()):
+                if block not in trace.visited and block not in heads and block.size:
+                    source = trace.name(np.array([block.start]))
+                    raise Declined(f"some rows of {tensor.name!r} come from {source}")
+
+
+def _check_index_arithmetic(trace: Trace, node: Node) -> None:
+    """Sums and products of indices are right everywhere if they are right on a few rows."""
+    values = [trace.value(t) for t in node.inputs if t.name]
+    plain = node.op not in ("Min", "Max", "Clip", "Relu") or len(values) == 1
+    if node.op in COMPARISONS:
+        # The sign of an index, or the image that it belongs to.
+        other = values[1 if trace.choices(node.inputs[0]) else 0].ravel()
+        plain = np.array_equal(other, np.arange(other.size if node.op == "Equal" else 1))
+    elif node.op in ("Div", "Mod"):
+        plain = bool(values[1].max() <= max(values[0].max(initial=0), 1024))
+    if not plain:
+        raise Declined(f"{describe(node)} changes the indices of some rows")
+
+
+def _check_guard(trace: Trace, node: Node) -> None:
+    """The only If that a stage may hold skips NMS when there is no box."""
+    algebra, condition = Algebra(trace), trace.ids(node.inputs[0]).reshape(1)
+    while trace.op(condition) in ("Cast", "Not"):
+        condition = trace.operands(condition)[0]
+    tests_none = False
+    if trace.op(condition) == "Equal":
+        tests_none = {algebra(side).number for side in trace.operands(condition)} == {0, None}
+    elif found := algebra.comparison(condition):
+        sides = (found[0], algebra(found[1]).number, algebra(found[2]).number)
+        tests_none = sides in (("gt", None, 0), ("ge", None, 1), ("gt", 1, None), ("ge", 0, None))
+    (other,) = (graph for graph in g.subgraphs(node) if graph is not trace.branch(node))
+    empty = all(0 in (trace.facts[tensor].shape or ()) for tensor in other.outputs)
+    if not tests_none or not empty or trace.facts[node.inputs[0]].source != Source.COUNT:
+        raise Declined(f"{describe(node)} does more than skip an empty list of boxes")

@@ -1,0 +1,137 @@
+"""Reads a mask as tests on a box's size, centre and score."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from onnx2trt_plugins.errors import Declined
+from onnx2trt_plugins.rewrite.boxes.algebra import Algebra, Poly, strip
+from onnx2trt_plugins.rewrite.boxes.choices import Array
+from onnx2trt_plugins.rewrite.boxes.decode import Decode
+from onnx2trt_plugins.rewrite.boxes.trace import REDUCTIONS
+
+
+@dataclass(frozen=True)
+class SizeTest:
+    test: str
+    least: float
+    plus_one: bool
+    scale: Poly | None
+
+
+@dataclass
+class Filters:
+    """All tests that the rows of one level must pass. Those on boxes are by axis: x, then y."""
+
+    algebra: Algebra
+    decode: Decode
+    score: Array | None
+    threshold: tuple[float, str] | None = None
+    """The value, and `ge` or `gt`: of two, the larger pair is the stricter."""
+    sizes: dict[int, SizeTest] = field(default_factory=dict)
+    centers: dict[int, tuple[Poly, bool]] = field(default_factory=dict)
+    """The limit, and whether the width has 1 added."""
+
+    def read(self, mask: Array, passes: bool = True) -> bool:
+        """Add the tests of a mask, an element for each row; say if any is on the box.
+
+        `passes` is the mask's value in the rows that pass.
+        """
+        trace = self.algebra.trace
+        op = trace.op(mask)
+        if op == "Not":
+            return self.read(trace.operands(mask)[0], not passes)
+        if comparison := self.algebra.comparison(mask):
+            test, larger, smaller = comparison
+            opposite = "ge" if test == "gt" else "gt"
+            return self._compare(*comparison if passes else (opposite, smaller, larger))
+        joins = ("And", "ReduceMin", "Cast") if passes else ("Or", "ReduceMax", "Cast")
+        if op not in joins or not self._is_truth(mask):
+            raise Declined(f"a filter, from {trace.name(mask)}, is not a series of comparisons")
+        parts = trace.reduced(mask).T if op in REDUCTIONS else trace.operands(mask)
+        on_box = [self.read(np.ascontiguousarray(part), passes) for part in parts]
+        return any(on_box)
+
+    def _is_truth(self, ids: Array) -> bool:
+        trace = self.algebra.trace
+        block, _ = next(trace.blocks(ids))
+        if block.op in REDUCTIONS:
+            return self._is_truth(np.ascontiguousarray(trace.reduced(ids)[:, 0]))
+        if block.op == "Cast":
+            return self._is_truth(trace.operands(ids)[0])
+        return trace.facts[block.tensor].dtype == np.bool_
+
+    def add_threshold(self, value: float, test: str) -> None:
+        self.threshold = max(self.threshold or (value, test), (value, test))
+
+    def _compare(self, test: str, larger: Array, smaller: Array) -> bool:
+        algebra, trace = self.algebra, self.algebra.trace
+        low = algebra(smaller)
+        if self.score is not None and np.array_equal(strip(trace, larger), self.score):
+            if low.number is None:
+                raise Declined("the score threshold is not a constant")
+            self.add_threshold(low.number, test)
+            return False
+        if (extreme := algebra.extreme(larger)) and extreme[0] == "Min":
+            on_box = [self._compare(test, part, smaller) for part in extreme[1]]
+            return any(on_box)
+        high, box = algebra(larger), self.decode.box
+        for axis in (0, 1):
+            extent = box[axis + 2] - box[axis]
+            if (added := (high - extent).number) is not None:
+                _set_once(self.sizes, axis, _size_test(test, low, added))
+                return True
+            added = (low - box[axis] - extent * 0.5).number
+            if test == "gt" and added in (0, 0.5):
+                _set_once(self.centers, axis, (high, bool(added)))
+                return True
+        raise Declined(
+            f"a filter on {trace.name(larger)} tests neither a box's size, its centre nor its score"
+        )
+
+    def attributes(self) -> dict[str, Any]:
+        """Those of the size filter."""
+        sizes = {(t.test, t.least, t.plus_one, t.scale is None) for t in self.sizes.values()}
+        plus_one = {t.plus_one for t in self.sizes.values()} | {p for _, p in self.centers.values()}
+        same_scale = self.scale is None or all(
+            t.scale is not None and t.scale.equals(self.scale) for t in self.sizes.values()
+        )
+        if 1 in (len(self.sizes), len(self.centers)) or len(sizes) > 1 or not same_scale:
+            raise Declined("widths and heights are not filtered alike")
+        if len(plus_one) > 1:
+            raise Declined("the filters do not agree on a box's width")
+        test, least, _, unscaled = sizes.pop() if sizes else ("none", 0.0, False, True)
+        return {
+            "size_test": test,
+            "min_size": least,
+            "scale_min_size": not unscaled,
+            "size_plus_one": True in plus_one,
+            "center_inside": bool(self.centers),
+        }
+
+    def score_attributes(self) -> dict[str, Any]:
+        value, test = self.threshold or (0.0, "none")
+        return {"score_test": test, "score_threshold": value}
+
+    @property
+    def scale(self) -> Poly | None:
+        return self.sizes[0].scale if 0 in self.sizes else None
+
+
+def _set_once(tests: dict[int, Any], axis: int, test: Any) -> None:
+    if tests.setdefault(axis, test) != test:
+        raise Declined("boxes are filtered twice by size, with different limits")
+
+
+def _size_test(test: str, least: Poly, added: float) -> SizeTest:
+    if added not in (0, 1):
+        raise Declined(f"the size filter adds {added:g} to a box's width")
+    if least.number is not None:
+        return SizeTest(test, least.number, bool(added), None)
+    scaled = least.affine()
+    if scaled is None or scaled[2]:
+        return SizeTest(test, 1.0, bool(added), least)
+    return SizeTest(test, scaled[0], bool(added), Poly.of(scaled[1]))

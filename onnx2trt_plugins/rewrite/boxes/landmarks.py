@@ -1,0 +1,91 @@
+"""Cheap walks that tell whether a node is worth tracing."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnx2trt_plugins.model import graph as g
+from onnx2trt_plugins.model.facts import Source
+from onnx2trt_plugins.model.graph import Node, Tensor
+from onnx2trt_plugins.rewrite.boxes.choices import SELECTING
+from onnx2trt_plugins.rewrite.boxes.trace import ARITHMETIC, MOVING, REDUCTIONS, Trace, moved_inputs
+from onnx2trt_plugins.rewrite.context import Context
+
+_REACH = 200
+"""The most tensors that a walk forward looks at."""
+
+
+@dataclass(frozen=True)
+class Sources:
+    leaves: dict[str, Tensor]
+    """The data that a tensor's values are computed from, apart from the choice of rows."""
+    exponential: bool
+
+
+def sources(ctx: Context, tensor: Tensor) -> Sources:
+    trace = Trace(ctx, ctx.facts)
+    leaves, exponential = {}, False
+    queue, seen = [tensor], {tensor.name}
+    for current in queue:
+        node = trace.inner(current)
+        if node is None:
+            leaves[current.name] = current
+            continue
+        exponential |= node.op == "Exp"
+        inputs = g.reads(node)
+        if node.op in MOVING or node.op == "TopK":
+            inputs = [node.inputs[index] for index in moved_inputs(node)]
+        for source in inputs:
+            fact = ctx.facts[source]
+            is_float = fact.dtype is None or fact.dtype.kind == "f"
+            if source.name not in seen and fact.source == Source.DATA and is_float:
+                seen.add(source.name)
+                queue.append(source)
+    return Sources(leaves, exponential)
+
+
+def _downstream(trace: Trace, start: Tensor, ops: Collection[str]) -> list[Tensor]:
+    """What these ops compute from a tensor's values, the nearest first."""
+    seen, tensors = {start.name}, [start]
+    for tensor in tensors:
+        for node in tensor.outputs if len(tensors) < _REACH else ():
+            for later in node.outputs if node.op in ops else ():
+                if later.name not in seen and trace.inner(later) is not None:
+                    seen.add(later.name)
+                    tensors.append(later)
+    return tensors[1:]
+
+
+def box_tensors(ctx: Context, exp: Node, chosen: bool) -> list[Tensor]:
+    """The tensors of four columns that follow an Exp, the furthest first.
+
+    With `chosen`, those whose rows one TopK chose; else those that no choice after the Exp did.
+    """
+    if ctx.facts[exp.outputs[0]].source < Source.DATA:
+        return []
+    trace = Trace(ctx, ctx.facts, follow_choices=chosen)
+    tensors = _downstream(trace, exp.outputs[0], MOVING | ARITHMETIC - {"Sigmoid", "Exp"})
+    fours = [t for t in tensors if (ctx.facts[t].shape or (0,))[-1] == 4 and ctx.is_used(t)]
+    if chosen:
+        fours = [t for t in fours if _choosing(trace, t) == ["TopK"]]
+    return [t for t in reversed(fours) if np.issubdtype(ctx.facts[t].dtype, np.floating)]
+
+
+def _choosing(trace: Trace, tensor: Tensor) -> list[str]:
+    nodes, _ = g.upstream([tensor], lambda t: trace.inner(t) is None)
+    return [node.op for node in nodes if node.op in SELECTING or node.op == "If"]
+
+
+def masked_scores(trace: Trace, boxes: Tensor) -> Iterator[Tensor]:
+    """The results of Where nodes that give minus infinity, near the decode of these boxes."""
+    nodes, _ = g.upstream([boxes], lambda t: trace.inner(t) is None)
+    for exp in [node for node in nodes if node.op == "Exp"][-1:]:
+        for tensor in _downstream(trace, exp.outputs[0], MOVING | ARITHMETIC | REDUCTIONS):
+            node = g.producer(tensor)
+            if g.is_standard(node, "Where"):
+                values = (trace.facts[choice].value for choice in node.inputs[1:])
+                if any(value is not None and (value == -np.inf).all() for value in values):
+                    yield tensor

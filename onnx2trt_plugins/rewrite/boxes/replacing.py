@@ -1,0 +1,74 @@
+"""Cuts a box stage out at its heads, accounts for its nodes, proves the op and puts it in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnx2trt_plugins.errors import Declined
+from onnx2trt_plugins.model import graph as g
+from onnx2trt_plugins.model.facts import Facts, Source
+from onnx2trt_plugins.model.graph import Tensor
+from onnx2trt_plugins.rewrite.boxes.choices import Array
+from onnx2trt_plugins.rewrite.boxes.counts import account, nodes_of
+from onnx2trt_plugins.rewrite.boxes.probes import Probes
+from onnx2trt_plugins.rewrite.boxes.trace import MEASURES, Trace, describe
+from onnx2trt_plugins.rewrite.context import Edit
+from onnx2trt_plugins.rewrite.proof import close
+
+
+def replace_stage(
+    edit: Edit,
+    old: Sequence[Tensor],
+    new: Sequence[Tensor],
+    probes: Probes,
+    samples: Sequence[Facts],
+) -> None:
+    trace, roots = probes.stage.trace, probes.roots()
+    measured = _measured(trace, old, roots)
+    names = {tensor.name for tensor in (*roots, *measured)}
+    account(trace, nodes_of(trace, old, lambda t: t.name in names), probes.stage.blocks)
+    cases = probes.cases(samples, measured)
+    edit.replace(old, new, inputs=[*roots, *measured], cases=cases, compare=same_boxes)
+    # That the same stage is not another op is no news.
+    findings = edit.ctx.findings
+    findings[:] = [f for f in findings if (f.action, f.node) != ("declined", edit.label)]
+
+
+def _measured(trace: Trace, outputs: Sequence[Tensor], roots: Sequence[Tensor]) -> list[Tensor]:
+    """The other inputs of the cut, of which it may use only the shapes."""
+    inside = {tensor.name: True for tensor in roots}
+
+    def is_inside(tensor: Tensor) -> bool:
+        if tensor.name not in inside:
+            node = trace.inner(tensor) if trace.facts[tensor].source == Source.DATA else None
+            inside[tensor.name] = node is not None and any(map(is_inside, g.reads(node)))
+        return inside[tensor.name]
+
+    names = set(inside)
+
+    def is_start(tensor: Tensor) -> bool:
+        outside = trace.facts[tensor].source == Source.DATA and not is_inside(tensor)
+        return outside or tensor.name in names
+
+    nodes, starts = g.upstream(outputs, is_start)
+    others = {tensor.name: tensor for tensor in starts if tensor.name not in names}
+    for node in nodes:
+        for tensor in g.reads(node) if node.op not in MEASURES else ():
+            if tensor.name in others:
+                raise Declined(f"{describe(node)} also depends on {tensor.name!r}")
+    return list(others.values())
+
+
+def same_boxes(expected: Sequence[Array], actual: Sequence[Array]) -> str | None:
+    """The same rows in the same order. A corner is a difference, so it rounds like its terms."""
+    for index, (want, got) in enumerate(zip(expected, actual, strict=True)):
+        rtol = atol = 0.0
+        if want.dtype.kind == "f" and want.size:
+            rtol = 4e-3 if want.dtype.itemsize < 4 else 4e-6
+            sizes = np.where(np.isfinite(want), np.abs(want), 0)
+            atol = rtol * float(sizes.max())
+        if difference := close(rtol, atol)([want], [got]):
+            return difference.replace("output 0", f"output {index}", 1)
+    return None

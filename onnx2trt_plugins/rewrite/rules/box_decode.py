@@ -1,0 +1,194 @@
+"""A box decode outside any larger stage: TopKDecode if the best are chosen, else AnchorDecode."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from onnx2trt_plugins.errors import Declined
+from onnx2trt_plugins.model.facts import Facts
+from onnx2trt_plugins.model.graph import Tensor
+from onnx2trt_plugins.model.runtime import RunError
+from onnx2trt_plugins.ops.anchor_decode import AnchorDecode
+from onnx2trt_plugins.ops.ranking import dim
+from onnx2trt_plugins.ops.top_k_decode import TopKDecode
+from onnx2trt_plugins.rewrite.boxes import chain, outputs, results, sampling
+from onnx2trt_plugins.rewrite.boxes.choices import Array
+from onnx2trt_plugins.rewrite.boxes.landmarks import box_tensors, masked_scores
+from onnx2trt_plugins.rewrite.boxes.probes import Probes
+from onnx2trt_plugins.rewrite.boxes.replacing import replace_stage
+from onnx2trt_plugins.rewrite.boxes.stage import Level, Stage
+from onnx2trt_plugins.rewrite.boxes.trace import Trace
+from onnx2trt_plugins.rewrite.context import Context, Edit
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Best:
+    stage: Stage
+    settings: dict[str, Any]
+    ending: outputs.Ending
+    image: int
+
+
+@dataclass(frozen=True)
+class Every:
+    stage: Stage
+    settings: dict[str, Any]
+    tensors: list[Tensor]
+    """The boxes, then the masked scores if there are any."""
+
+
+def apply(ctx: Context) -> None:
+    samples: list[Facts] = []
+    for op, wanted in (("TopKDecode", "TopK"), ("AnchorDecode", "Exp")):
+        tried: set[str] = set()
+        # Every back end builds these natively, so they are never needed.
+        for node in ctx.nodes("Exp") if ctx.wants("Exp") and wanted not in ctx.options.keep else ():
+            tensors = [] if ctx.in_loop(node) else box_tensors(ctx, node, op == "TopKDecode")
+            if tensors and tensors[0].name not in tried:
+                tried.add(tensors[0].name)
+                samples = samples or sampling.samples(ctx)
+                with ctx.attempt(op, node) as edit:
+                    (_best if op == "TopKDecode" else _every)(edit, samples, tensors)
+
+
+def _furthest(
+    samples: list[Facts], tensors: list[Tensor], read: Callable[[Tensor, Facts, bool], T]
+) -> T:
+    """What is read of the first tensor that holds boxes; later steps of its clip come first."""
+    reasons = []
+    for tensor in tensors:
+        try:
+            return sampling.first_readable(samples, partial(read, tensor))
+        except Declined as reason:
+            reasons.append(reason)
+    raise reasons[0]
+
+
+def _level(trace: Trace, box: Array, score: Array | None, strict: bool) -> Level:
+    level = Level(trace, box, score)
+    if level.decode.axes[0].coding != "center_size":
+        raise Declined("the boxes are not decoded from anchors")
+    if strict and level.anchors.is_too_small:
+        raise sampling.TooSmall("a feature map has one cell")
+    return level
+
+
+def _best(edit: Edit, samples: list[Facts], tensors: list[Tensor]) -> None:
+    match = _furthest(samples, tensors, partial(_read_best, edit.ctx))
+    stage, ending, op = match.stage, match.ending, TopKDecode(**match.settings)
+    inputs = stage.inputs(edit, stage.levels[0].has_sigmoid)
+    scores, boxes = op.add(edit, *inputs)
+    fields = {"boxes": boxes, "scores": edit.Squeeze(scores, [2])}
+    new = results.untrimmed(edit, ending, fields, match.image, op.top_n)
+    first = ending.outputs[0]
+    if (edit.facts[first.tensor].shape or [0] * len(first.shape))[first.axis] != op.top_n:
+        # A small image has fewer anchors than slots.
+        rows = edit.Div(edit.Unsqueeze(edit.Size(inputs[0]), [0]), dim(edit, inputs[0], 0))
+        new = [edit.Slice(x, [0], rows, [o.axis]) for x, o in zip(new, ending.outputs, strict=True)]
+    probes = Probes(stage, match.settings, [op.top_n])
+    replace_stage(edit, ending.tensors, results.with_sizes(edit, ending, new), probes, samples)
+
+
+def _read_best(ctx: Context, tensor: Tensor, sample: Facts, strict: bool) -> Best:
+    trace = Trace(ctx, sample)
+    selection = trace.selection(trace.choices(tensor)[0])
+    boxes = trace.ids(tensor)
+    if boxes.size % (4 * len(selection.keys)):
+        raise Declined("the boxes are not those of each image's best scores")
+    boxes = boxes.reshape(len(selection.keys), -1, 4)
+    pairs = zip(selection.keys, selection.chosen, strict=True)
+    scores = np.stack([keys[chosen[: boxes.shape[1]]] for keys, chosen in pairs])
+    if scores.shape != boxes.shape[:2]:
+        raise Declined("there are more boxes than scores are chosen")
+    stage = Stage(trace, [_level(trace, boxes.reshape(-1, 4), scores.ravel(), strict)])
+    images, kept = [], []
+    for box, score in zip(boxes, scores, strict=True):
+        final = stage.identify(score)
+        images.append(chain.image_of(stage, final[0]))
+        chain.follow(stage, chain.read_steps(stage, [tensor], images[-1]), final, images[-1])
+        kept.append(outputs.Kept(dict(zip(outputs.CORNERS, box.T, strict=True), scores=score), {}))
+    ending = outputs.read_ending(trace, selection, kept)
+    if ending.cap == math.inf:
+        raise Declined("all boxes are sorted, and none is dropped")
+    if ending.batched and images != list(range(stage.levels[0].heads.sizes["n"])):
+        raise Declined("the images of the batch are not in their order")
+    return Best(stage, stage.attributes() | {"top_n": int(ending.cap)}, ending, images[0])
+
+
+def _every(edit: Edit, samples: list[Facts], tensors: list[Tensor]) -> None:
+    match = _furthest(samples, tensors, partial(_read_every, edit.ctx))
+    stage = match.stage
+    inputs = stage.inputs(edit, stage.levels[0].has_sigmoid)
+    made = AnchorDecode(**match.settings).add(edit, *inputs)
+    pairs = zip(made, match.tensors, strict=True)
+    new = [_shaped_like(edit, stage, tensor, old) for tensor, old in pairs]
+    replace_stage(edit, match.tensors, new, Probes(stage, match.settings), samples)
+
+
+def _read_every(ctx: Context, tensor: Tensor, sample: Facts, strict: bool) -> Every:
+    trace = Trace(ctx, sample, follow_choices=False)
+    boxes = trace.ids(tensor).reshape(-1, 4)
+    if not boxes.size:
+        raise RunError("there is no box")
+    for scores in masked_scores(trace, tensor):
+        try:
+            return _with_scores(trace, boxes, [tensor, scores], strict)
+        except sampling.TooSmall:
+            raise
+        except Declined:
+            continue
+    stage = _in_order(trace, _level(trace, boxes, None, strict), len(boxes))
+    return Every(stage, stage.attributes(), [tensor])
+
+
+def _with_scores(trace: Trace, boxes: Array, tensors: list[Tensor], strict: bool) -> Every:
+    masked = trace.ids(tensors[1]).ravel()
+    if len(masked) != len(boxes):
+        raise Declined("there is not one score for each box")
+    mask, taken, other = trace.operands(masked)
+    passes = not trace.is_constant(taken[:1]).any()
+    level = _level(trace, boxes, taken if passes else other, strict)
+    level.filters.read(mask, passes)
+    if level.filters.threshold:
+        raise Declined("scores are masked by their own value")
+    stage = _in_order(trace, level, len(boxes))
+    return Every(stage, stage.attributes() | {"scores_input": True}, tensors)
+
+
+def _in_order(trace: Trace, level: Level, count: int) -> Stage:
+    stage, heads = Stage(trace, [level]), level.heads
+    for stage.order in ("hwa", "ahw"):
+        rows = heads.locate(level.decode.deltas[0].ids, stage.order)
+        if count == heads.sizes["n"] * heads.rows and np.array_equal(rows, np.arange(count)):
+            return stage
+    raise Declined("the boxes are not those of all anchors in their order")
+
+
+def _shaped_like(edit: Edit, stage: Stage, new: Tensor, old: Tensor) -> Tensor:
+    """Shaped without a look at `old`, whose nodes are to go."""
+    heads, shape = stage.levels[0].heads, stage.trace.shape(old)
+    width = (4,) if edit.rank(new) == 3 else ()
+    new = edit.cast(new, edit.dtype(old))
+    if shape == (heads.sizes["n"], heads.rows, *width):
+        return new
+    for words in _groupings("n" + stage.order, len(shape) - len(width)):
+        if heads.shape_of(words) + width == shape:
+            return heads.reshape(edit, new, f"{words} k" if width else words)
+    raise Declined(f"{old.name!r} holds the boxes in an unknown shape")
+
+
+def _groupings(letters: str, count: int) -> Iterator[str]:
+    """Each way to part the letters into words; `1` is an axis of its own."""
+    if count == 1:
+        yield letters or "1"
+    for cut in (*range(1, len(letters) + 1), 0) if count > 1 else ():
+        for rest in _groupings(letters[cut:], count - 1):
+            yield f"{letters[:cut] or '1'} {rest}"
