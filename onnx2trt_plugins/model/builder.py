@@ -10,6 +10,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnx2trt_plugins.errors import Declined
+from onnx2trt_plugins.model.export import onnx_dtype
 from onnx2trt_plugins.model.facts import Facts
 from onnx2trt_plugins.model.graph import Graph, Node, Tensor
 from onnx2trt_plugins.model.model import Model
@@ -55,6 +56,7 @@ class Builder:
     ) -> Node:
         name = self.model.names.fresh(self.prefix + op)
         outputs = [gs.Variable(self.model.names.fresh(f"{name}_{i}")) for i in range(count)]
+        attributes = {key: _plain(value) for key, value in attributes.items()}
         node = gs.Node(op, name, attributes, [self.tensor(x) for x in inputs], outputs, domain)
         self.nodes.append(node)
         return node
@@ -100,3 +102,10 @@ class Builder:
         variables = [gs.Variable(fresh("state"), np.dtype(d), shape) for d, shape in inputs]
         outputs = [inner.Identity(result) for result in body(inner, *variables)]
         return gs.Graph(inner.nodes, variables, outputs, name=fresh("body"), opset=self.opset)
+
+
+def _plain(value: Any) -> Any:
+    """An attribute as it is after loading, so that equal nodes look equal."""
+    if isinstance(value, np.dtype | type):
+        return onnx_dtype(value)
+    return list(value) if isinstance(value, tuple) else value

@@ -66,8 +66,6 @@ def _attribute(name: str, value: Any) -> onnx.AttributeProto:
         value = tensor_proto(value)
     elif isinstance(value, np.ndarray):
         value = numpy_helper.from_array(value)
-    elif isinstance(value, np.dtype | type):
-        value = onnx_dtype(value)
     elif isinstance(value, list | tuple) and not value:
         return onnx.AttributeProto(name=name, type=onnx.AttributeProto.INTS)
     return helper.make_attribute(name, value)

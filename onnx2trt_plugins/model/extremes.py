@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -27,6 +29,7 @@ class Sweep:
         self.facts = facts
         self._tensors: dict[str, np.ndarray] = {}
         self._symbols: dict[Dim, np.ndarray] = {}
+        self._equal: dict[Dim, Dim] = {}
         free = [
             (dim, low, high)
             for tensor in facts.model.graph.inputs
@@ -41,12 +44,14 @@ class Sweep:
 
     def greatest(self, tensor: Tensor) -> list[float]:
         """The greatest value of each element."""
-        return [_known(element).max().item() for element in self._elements(tensor).ravel()]
+        return [self._values(element).max().item() for element in self._elements(tensor).ravel()]
 
-    def learn(self, sizes: Tensor, result: Tensor) -> None:
-        """Take note that `result` has the shape that `sizes` holds."""
-        dims = self.facts[result].shape or ()
-        self._symbols.update(zip(dims, self._elements(sizes).ravel(), strict=False))
+    def equate(self, tensor: Tensor, other: Tensor) -> None:
+        """Take note that the tensors hold the same values throughout the profile."""
+        pairs = zip(
+            self.facts[tensor].elements() or (), self.facts[other].elements() or (), strict=False
+        )
+        self._equal.update((a, b) for a, b in pairs if a != b)
 
     def _elements(self, tensor: Tensor) -> np.ndarray:
         if tensor.name not in self._tensors:
@@ -57,18 +62,42 @@ class Sweep:
             if fact.value is not None:
                 results = [_pack([np.asarray(v) for v in fact.value.ravel()], shape)]
             elif g.is_standard(node, "Shape"):
-                results = [_pack(list(map(self._dimension, fact.elements() or ())), shape)]
+                results = [_pack(fact.elements() or [], shape)]  # most are never used
             elif g.is_standard(node):
                 results = self._compute(node)
             else:
                 raise Declined(f"it depends on {tensor.name!r}")
             names = [tensor.name] if len(results) == 1 else [t.name for t in node.outputs]
             self._tensors.update(zip(names, results, strict=True))
+            if fact.terms is not None:
+                pairs = zip(fact.terms.ravel(), self._tensors[tensor.name].ravel(), strict=True)
+                self._symbols.update((t, e) for t, e in pairs if isinstance(e, np.ndarray))
         return self._tensors[tensor.name]
 
-    def _dimension(self, dim: Dim) -> np.ndarray:
-        """An unknown one matters only if it is used, and most elements of a Shape are not."""
-        return np.asarray(dim) if isinstance(dim, int) else self._symbols.get(dim, _UNKNOWN)
+    def _values(self, element: Dim | np.ndarray) -> np.ndarray:
+        if not isinstance(element, str):
+            return np.asarray(element)
+        if element not in self._symbols:
+            self._symbols[element] = self._derive(element)
+        return self._symbols[element]
+
+    def _derive(self, symbol: str) -> np.ndarray:
+        symbols = self.facts.symbols
+        if symbol in self._equal:
+            return self._values(self._equal[symbol])
+        if symbol in symbols.windows:
+            size, stride = symbols.windows[symbol]
+            return self._values(size) // stride
+        if symbol in symbols.terms:
+            return self._values(symbols.terms[symbol])
+        polynomial = symbols.expand(symbol)
+        if (symbol,) in polynomial:
+            raise Declined("it depends on the size of a tensor inside the model")
+        total = np.asarray(0)
+        for atoms, coefficient in polynomial.items():
+            factors = _fitting(total, *map(self._values, atoms))[1:]
+            total = total + functools.reduce(np.multiply, factors, coefficient)
+        return total
 
     def _compute(self, node: Node) -> list[np.ndarray]:
         opset = self.facts.model.opset
@@ -88,25 +117,16 @@ class Sweep:
                 results = evaluate(node, [*places, *rest], opset)
                 return [pool[place.ravel()].reshape(place.shape) for place in results]
             if self.facts[node.outputs[0]].size == 1:
-                total, *others = map(_known, arrays[0].ravel())
+                total, *others = map(self._values, arrays[0].ravel())
                 for other in others:
                     total = _REDUCTIONS[node.op](*_fitting(total, other))
                 return [_pack([total], self.facts[node.outputs[0]].static_shape or ())]
         elif node.op in ELEMENTWISE or node.op in ("Cast", "Mod"):
             arrays = np.broadcast_arrays(*map(self._elements, node.inputs))  # type: ignore[assignment]
             operands = zip(*(array.ravel() for array in arrays), strict=True)
-            results = [evaluate(node, _fitting(*map(_known, x)), opset)[0] for x in operands]
+            results = [evaluate(node, _fitting(*map(self._values, x)), opset)[0] for x in operands]
             return [_pack(results, arrays[0].shape)]
         raise Declined(f"it depends on the {node.op} {g.label(node)!r}")
-
-
-_UNKNOWN = np.zeros(0)
-
-
-def _known(element: np.ndarray) -> np.ndarray:
-    if element is _UNKNOWN:
-        raise Declined("it depends on the size of a tensor inside the model")
-    return element
 
 
 def _fitting(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -115,7 +135,7 @@ def _fitting(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
     return arrays
 
 
-def _pack(elements: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+def _pack(elements: Sequence[object], shape: tuple[int, ...]) -> np.ndarray:
     packed = np.empty(len(elements), object)
     for index, element in enumerate(elements):
         packed[index] = element

@@ -95,6 +95,10 @@ class Symbols:
     def __init__(self) -> None:
         self._symbols: dict[Hashable, str] = {}
         self._polynomials: dict[str, Polynomial] = {}
+        self.windows: dict[str, tuple[Dim, int]] = {}
+        """Symbols that are a size divided by a stride, rounded down."""
+        self.terms: dict[str, Dim] = {}
+        """Dimensions that were given as a term."""
         self.sizes: set[str] = set()
         """Symbols that are never negative."""
 
@@ -108,8 +112,21 @@ class Symbols:
 
     def as_dim(self, term: Dim) -> Dim:
         """The dimension that results from giving `term` as a size."""
-        plain = isinstance(term, int) or term in self.sizes
-        return term if plain else self.dim(term, source_of([term]))
+        if isinstance(term, int) or term in self.sizes:
+            return term
+        symbol = self.dim(term, source_of([term]))
+        self.terms[symbol] = term
+        return symbol
+
+    def strided(self, size: Dim, stride: int) -> Dim:
+        """`size // stride`, for a size that is not negative."""
+        if isinstance(size, int):
+            return size // stride
+        if stride == 1:
+            return self.as_dim(size)
+        symbol = self.dim(("strided", size, stride), source_of([size]))
+        self.windows[symbol] = size, stride
+        return symbol
 
     def expand(self, dim: Dim) -> Polynomial:
         if isinstance(dim, int):

@@ -59,7 +59,8 @@ def label(node: Node) -> str:
 
 
 def subgraphs(node: Node) -> list[Graph]:
-    return [value for value in node.attrs.values() if isinstance(value, gs.Graph)]
+    names = [name for name, value in node.attrs.items() if isinstance(value, gs.Graph)]
+    return [node.attrs[name] for name in sorted(names)]
 
 
 def scopes(graph: Graph) -> Iterator[Graph]:

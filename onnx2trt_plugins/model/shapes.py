@@ -232,8 +232,27 @@ def _flatten(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims |
     return [symbols.product(data.shape[:axis]), symbols.product(data.shape[axis:])]
 
 
+def _window(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | None:
+    filters = inputs[1].shape if node.op == "Conv" and inputs[1] else None
+    kernel = node.attrs.get("kernel_shape") or (filters or ())[2:]
+    explicit = node.attrs.get("auto_pad", "NOTSET") in ("NOTSET", "VALID")
+    if data.shape is None or not kernel or not explicit or node.attrs.get("ceil_mode"):
+        return None
+    count = len(kernel)
+    dims: Dims = [None, None]
+    ones, pads = [1] * count, node.attrs.get("pads", [0] * 2 * count)
+    strides, dilations = node.attrs.get("strides", ones), node.attrs.get("dilations", ones)
+    if source_of(kernel) != Source.CONSTANT or data.rank != count + 2:
+        return None
+    for i, size in enumerate(data.shape[2:]):
+        slack = pads[i] + pads[i + count] - dilations[i] * (int(kernel[i]) - 1) - 1 + strides[i]
+        dims.append(symbols.strided(symbols.sum([size, slack]), strides[i]))
+    return dims
+
+
 _SHARPER: dict[str, Callable[[Node, Fact, Inputs, Symbols], Dims | None]] = {
     "ConstantOfShape": lambda node, data, inputs, symbols: _sizes(data, symbols),
+    **dict.fromkeys(("Conv", "MaxPool", "AveragePool"), _window),
     "Concat": _concat,
     "Expand": _expand,
     "Flatten": _flatten,

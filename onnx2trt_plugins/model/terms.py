@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+from onnx import TensorProto
 
 from onnx2trt_plugins.model.evaluate import ELEMENTWISE, MOVES, evaluate
 from onnx2trt_plugins.model.fact import MAX_TERMS, Dim, Fact, Symbols, source_of
@@ -35,7 +36,7 @@ def propagate(
     if len(operands) < len(inputs):
         return None
     if node.op == "Cast":
-        return operands if node.attrs["to"] in (6, 7, np.int32, np.int64) else None
+        return operands if node.attrs["to"] in (TensorProto.INT32, TensorProto.INT64) else None
 
     def element(*dims: Dim) -> Dim:
         if all(isinstance(dim, int) for dim in dims):

@@ -21,6 +21,8 @@ from onnx2trt_plugins.model.graph import PLUGIN_DOMAIN, Names, Tensor, upstream
 from onnx2trt_plugins.model.model import Model
 
 SHAPE_INPUTS_ATTRIBUTE = "tensorrt_plugin_shape_input_indices"
+OWN_WORKSPACE_ATTRIBUTE = "own_workspace"
+"""Taken by every plugin: allocate scratch memory instead of asking TensorRT for it."""
 MAX_RANK = 8
 PLUGIN_TYPES = tuple(
     np.dtype(kind)
@@ -139,7 +141,7 @@ def _function(op: Op, _text: str, signature: Signature, opset: int) -> onnx.Func
         helper.make_node("Constant", [], [c.name], value=export.tensor_proto(c))
         for c in export.constants(nodes)
     ]
-    declared = [*op.attributes(), "plugin_namespace"]
+    declared = [*op.attributes(), "plugin_namespace", OWN_WORKSPACE_ATTRIBUTE]
     declared += [SHAPE_INPUTS_ATTRIBUTE] * bool(op.shape_inputs())
     function = helper.make_function(
         PLUGIN_DOMAIN,

@@ -28,7 +28,7 @@ def apply(ctx: Context) -> None:
         if _is_bound(node):
             _renew(ctx, node, sweeps)
         sizes = g.optional_input(node, _SIZES[node.op]) if node.op in _SIZES else None
-        if sizes is None or not _is_loose(ctx, sizes):
+        if sizes is None or _is_bound(g.producer(sizes)) or not _is_loose(ctx, sizes):
             continue
         try:
             bound = _greatest(sweeps, sizes)
@@ -36,11 +36,7 @@ def apply(ctx: Context) -> None:
             if node.op == "Resize":
                 ctx.note("declined", "Resize", node, f"its size gets no bound, as {reason}")
             continue
-        if node.op == "Resize" and "axes" not in node.attrs:
-            for sweep in sweeps:
-                sweep.learn(sizes, node.outputs[0])
-        if not _is_bound(g.producer(sizes)):
-            _limit(ctx, node, sizes, bound)
+        _limit(ctx, node, sizes, bound)
 
 
 def _is_bound(node: Node) -> bool:
@@ -78,3 +74,5 @@ def _renew(ctx: Context, node: Node, sweeps: list[Sweep]) -> None:
         bound = np.full(node.inputs[1].shape, np.iinfo(np.int32).max, np.int64)
     if not np.array_equal(bound, node.inputs[1].values):
         g.set_input(node, 1, Builder(ctx.model, ctx.facts).tensor(bound))
+    for sweep in sweeps:
+        sweep.equate(node.outputs[0], node.inputs[0])
