@@ -96,7 +96,7 @@ class Sweep:
         total = np.asarray(0)
         for atoms, coefficient in polynomial.items():
             factors = _fitting(total, *map(self._values, atoms))[1:]
-            total = total + functools.reduce(np.multiply, factors, coefficient)
+            total = total + functools.reduce(np.multiply, factors, np.asarray(coefficient))
         return total
 
     def _compute(self, node: Node) -> list[np.ndarray]:

@@ -28,7 +28,7 @@ def test_without_a_bound_the_option_is_named(voice, tmp_path):
 def test_it_builds_and_gives_the_same_audio(voice, tmp_path):
     saved = tmp_path / "voice.onnx"
     report = convert(
-        voice, tmp_path / "voice.engine", save_onnx=saved, max_length=["2000"], **SHAPES
+        voice, tmp_path / "voice.engine", save_onnx=saved, max_lengths=["2000"], **SHAPES
     )
     assert report.engine.plugin_layers
     original, rewritten = ort.InferenceSession(voice), ort.InferenceSession(saved)

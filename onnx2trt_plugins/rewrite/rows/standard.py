@@ -117,7 +117,9 @@ def _reshape(twins: Twins, node: Node) -> None:
 
 def _numbers(twins: Twins, node: Node, index: int, default: list[int]) -> list[Dim]:
     tensor = g.optional_input(node, index)
-    elements = [*default] if tensor is None else twins.facts[tensor].elements()
+    if tensor is None:
+        return [*default]
+    elements = twins.facts[tensor].elements()
     if elements is None:
         raise _mixes()
     return elements

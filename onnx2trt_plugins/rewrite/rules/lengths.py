@@ -51,7 +51,7 @@ def _from_floats(ctx: Context, tensor: Tensor) -> bool:
 
 def _bound(edit: Edit, node: Node, bound: int) -> None:
     start, limit, _ = node.inputs
-    dtype, first = edit.dtype(limit), edit.facts[start].value
+    dtype, first = edit.dtype(limit), np.asarray(edit.facts[start].value)
     length = edit.Sub(limit, start)
     length = edit.Min(edit.Ceil(length) if dtype.kind == "f" else length, dtype.type(bound))
     values = edit.Range(start, (first + bound).astype(dtype), node.inputs[2])

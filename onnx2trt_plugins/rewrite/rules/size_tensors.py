@@ -56,7 +56,7 @@ def apply(ctx: Context) -> None:
 
 def _filters_boxes(node: Node) -> bool:
     """Padding a NonZero makes later nodes work on all its input; before an NMS that is cheap."""
-    stack, seen = [node], set()
+    stack, seen = [node], {id(node)}
     while stack:
         top = stack.pop()
         if g.is_plugin(top, "TrimRows", "BoxNms"):
