@@ -65,6 +65,7 @@ function(add_plugin_library name)
   file(GLOB base CONFIGURE_DEPENDS "${PLUGIN_SRC}/base/*.cpp")
   add_library(${name} MODULE ${base} ${ARGN})
   compile_as_plugin(${name})
+  set_target_properties(${name} PROPERTIES SKIP_BUILD_RPATH ON) # it would name the driver's stubs
   target_link_directories(${name} PRIVATE ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
   target_link_libraries(${name} PRIVATE cudart_static rt pthread ${CMAKE_DL_LIBS})
   # nodelete: TensorRT's registry keeps pointers into a library that has registered itself.

@@ -3,11 +3,14 @@
 #include <cstring>
 
 #include "base/boundary.h"
+#include "base/own_workspace.h"
 
 namespace onnx2trt_plugins {
 namespace {
 
 constexpr char kFormatField[] = "format_version";
+// Every op takes this attribute: ask TensorRT for no workspace, and allocate one when shapes grow.
+constexpr char kOwnWorkspaceField[] = "own_workspace";
 
 trt::FieldCollection collect(std::vector<trt::Field> const& fields) {
   return {static_cast<int32_t>(fields.size()), fields.data()};
@@ -33,6 +36,7 @@ struct State {
     if (phase == trt::Phase::Runtime) checkFormat(given);
     Fields fields;
     fields.optional(kFormatField, format);
+    fields.optional(kOwnWorkspaceField, ownWorkspace);
     blank->fields(fields);
     fields.parse(given);
     format = kFormatVersion;
@@ -44,6 +48,7 @@ struct State {
 
   std::unique_ptr<Op const> op;
   int format = kFormatVersion;
+  bool ownWorkspace = false;
   std::vector<trt::Field> values;
   trt::FieldCollection serialized;
 };
@@ -83,7 +88,8 @@ class OpPlugin final : public trt::Plugin, trt::Core, trt::Build, trt::Runtime {
   }
 
   Plugin* clone() noexcept override {
-    return guarded<Plugin*>(getPluginName(), nullptr, [&] { return new OpPlugin(*this); });
+    return guarded<Plugin*>(getPluginName(), nullptr,
+                            [&] { return new OpPlugin(creator_, state_); });
   }
   Plugin* attachToContext(void*) noexcept override { return clone(); }
 
@@ -153,6 +159,7 @@ class OpPlugin final : public trt::Plugin, trt::Core, trt::Build, trt::Runtime {
   size_t getWorkspaceSize(trt::DynamicTensorDesc const* in, int32_t inputs,
                           trt::DynamicTensorDesc const* out,
                           int32_t outputs) const noexcept override {
+    if (state_->ownWorkspace) return 0;
     return guarded<size_t>(getPluginName(), 0, [&] {
       return op().workspaceSize(checkedCall(in, inputs, out, outputs));
     });
@@ -161,7 +168,11 @@ class OpPlugin final : public trt::Plugin, trt::Core, trt::Build, trt::Runtime {
   int32_t onShapeChange(trt::TensorDesc const* in, int32_t inputs, trt::TensorDesc const* out,
                         int32_t outputs) noexcept override {
     call_ = {};
-    return status([&] { call_ = checkedCall(in, inputs, out, outputs); });
+    return status([&] {
+      Call call = checkedCall(in, inputs, out, outputs);
+      if (state_->ownWorkspace) call.workspace = ownWorkspace_.reserve(op().workspaceSize(call));
+      call_ = std::move(call);
+    });
   }
 
   int32_t enqueue(trt::TensorDesc const* in, trt::TensorDesc const* out, void const* const* inputs,
@@ -173,7 +184,7 @@ class OpPlugin final : public trt::Plugin, trt::Core, trt::Build, trt::Runtime {
       describe(call_.out, out, call_.out.size());
       for (size_t i = 0; i < call_.in.size(); ++i) call_.in[i].data = const_cast<void*>(inputs[i]);
       for (size_t i = 0; i < call_.out.size(); ++i) call_.out[i].data = outputs[i];
-      call_.workspace = workspace;
+      if (!state_->ownWorkspace) call_.workspace = workspace;
       call_.stream = stream;
       cudaGetLastError();  // an earlier failure has been reported already
       op().run(call_);
@@ -213,6 +224,7 @@ class OpPlugin final : public trt::Plugin, trt::Core, trt::Build, trt::Runtime {
   trt::Creator const& creator_;
   std::shared_ptr<State const> state_;
   Call call_;
+  OwnWorkspace ownWorkspace_;
 };
 
 }  // namespace
@@ -221,6 +233,8 @@ OpCreator::OpCreator(char const* name, OpFactory factory) : name_(name), factory
   auto const op = factory();
   Fields fields;
   op->fields(fields);
+  bool ownWorkspace = false;
+  fields.optional(kOwnWorkspaceField, ownWorkspace);
   fields_ = fields.declared();
   collection_ = collect(fields_);
 }

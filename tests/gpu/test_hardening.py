@@ -6,11 +6,13 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import onnx
 import pytest
 
 from onnx2trt_plugins.compare import host
 from onnx2trt_plugins.compare.host import cuda
 from onnx2trt_plugins.ops import OPS
+from onnx2trt_plugins.ops.base import OWN_WORKSPACE_ATTRIBUTE
 from tests.gpu.agreement import assert_same
 from tests.plugins import scenarios
 from tests.plugins.scenarios import SIZES
@@ -84,6 +86,17 @@ def heap_bytes():
     return mallinfo2().used
 
 
+def allocation_number():
+    """Makes a device allocation and gives its serial number within this process.
+
+    The GPU's free memory would not do: other processes change it.
+    """
+    buffer_id, probe, number = 7, cuda.Buffer(1), ctypes.c_uint64()
+    ask = ctypes.CDLL("libcuda.so.1").cuPointerGetAttribute
+    assert ask(ctypes.byref(number), buffer_id, ctypes.c_uint64(probe.address)) == 0
+    return number.value
+
+
 @pytest.mark.unsanitized
 def test_ten_thousand_calls_give_equal_results_in_constant_memory(name):
     runs = runs_in_one_context(name, host.Plugin(scenarios.defined(name).node))
@@ -96,16 +109,25 @@ def test_ten_thousand_calls_give_equal_results_in_constant_memory(name):
             run.enqueue(stream.handle)
         check(name, runs)
 
-    def growth():
-        heap, free = heap_bytes(), cuda.free_memory()
-        for _ in range(10):
-            thousand_calls()
-        return {"host": heap_bytes() - heap, "device": free - cuda.free_memory()}
-
     thousand_calls()  # loads the kernels
-    # Other processes change the GPU's free memory too; a leak shows on every attempt.
-    for _ in range(3):
-        grown = growth()
-        if grown["host"] < 100_000 and grown["device"] <= 0:
-            return
-    pytest.fail(f"memory grew by {grown} bytes")
+    heap, allocations = heap_bytes(), allocation_number()
+    for _ in range(10):
+        thousand_calls()
+    assert allocation_number() == allocations + 1
+    assert heap_bytes() - heap < 100_000  # the smallest leak, 32 bytes a call, is over 300,000
+
+
+def test_an_own_workspace_grows_with_the_shapes_also_during_a_capture(name):
+    node = scenarios.defined(name).node
+    node.attribute.append(onnx.helper.make_attribute(OWN_WORKSPACE_ATTRIBUTE, 1))
+    plugin, stream = host.Plugin(node), cuda.Stream()
+    runs = {size: host.DeviceRun(plugin, scenarios.inputs(name, size)) for size in SIZES}
+    assert not any(run.call.workspace_bytes for run in runs.values())
+    for graph in [cuda.Graph(run.enqueue) for run in runs.values()]:
+        graph.launch(stream.handle)
+    check(name, runs)
+    allocations = allocation_number()
+    for run in runs.values():
+        run.enqueue(stream.handle)
+    check(name, runs)
+    assert allocation_number() == allocations + 1
