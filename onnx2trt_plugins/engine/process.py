@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -21,6 +22,7 @@ Result = TypeVar("Result")
 Progress = Callable[[str, float], None]
 
 _log = logging.getLogger(__name__)
+_PLUGIN_ERROR = re.compile(r"\[onnx2trt-plugins\] (.*)")
 _CHILD = "from onnx2trt_plugins.engine.child import main; main()"
 
 
@@ -57,6 +59,9 @@ def call(
     if kind == "died":
         raise ConversionError(_crash_message(backend, child.returncode, output))
     if kind == "error":
+        # Plugins write to stderr: TensorRT learns only that they failed.
+        if isinstance(value, ConversionError) and (said := _PLUGIN_ERROR.search(output)):
+            raise ConversionError(f"{said[1]} ({value})") from value
         raise value
     return value
 
