@@ -83,7 +83,7 @@ class BoxNms(Op):
         present = compare(b, self.score_test, scores, threshold)
         if self.count_input:
             present = both(b, present, b.Unsqueeze(below_count(b, positions, given["count"]), [1]))
-        order = best(b, rank_key(b, scores))
+        order = _order(b, scores)
         place = b.ScatterElements(order, order, b.Expand(positions, b.Shape(order)), axis=2)
         if self.max_input:
             limit = b.Clip(limit, 0, self.max_per_class)
@@ -130,3 +130,11 @@ class BoxNms(Op):
             dtype = np.dtype(types[name])
             require(b.dtype(tensor) == dtype, f"the {name} input of BoxNms must be {dtype}")
         return given
+
+
+def _order(b: Builder, scores: Tensor) -> Tensor:
+    """Up to 1.30, ONNX Runtime's TopK ends the process when it gets no rows, so it gets one."""
+    runs = b.Mul(dim(b, scores, 0), dim(b, scores, 1))
+    key = shaped(b, rank_key(b, scores), runs, dim(b, scores, 2))
+    order = best(b, append(b, key, b.Sub(1, b.Min(runs, 1)), axis=0))
+    return b.Reshape(b.Slice(order, [0], runs), b.Shape(scores), allowzero=1)

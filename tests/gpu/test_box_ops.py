@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from onnx2trt_plugins.compare import host
 from onnx2trt_plugins.ops import BoxNms, LargeTopK
 from tests.boxes.cases import (
     MAKERS,
@@ -14,6 +15,7 @@ from tests.boxes.cases import (
     random_case,
     scores_of,
 )
+from tests.boxes.reference import expected
 from tests.boxes.stages import STAGES, stage
 from tests.gpu.agreement import run_both
 
@@ -39,7 +41,10 @@ def test_larger(name, scale, seed):
 
 @pytest.mark.parametrize("name", EMPTY)
 def test_empty_tensors(name):
-    check(*EMPTY[name])
+    # Older releases of ONNX Runtime cannot run a TopK on no rows.
+    op, inputs = EMPTY[name]
+    node = host.DefinedNode.of_op(op, inputs).node
+    assert_same(op, host.run_node(node, inputs), expected(op, inputs))
 
 
 @pytest.mark.parametrize("kind", SCORE_KINDS)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from onnx2trt_plugins.errors import Declined
-from onnx2trt_plugins.model.graph import Tensor
+from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.ops.ranking import INT32_MAX
 from onnx2trt_plugins.rewrite.boxes.algebra import strip
 from onnx2trt_plugins.rewrite.boxes.choices import Array, Selection
@@ -27,7 +27,8 @@ class Step:
     keys: Array
     entering: Array
     """The codes of the rows that it chooses from."""
-    leaving: Array
+    chosen: Array
+    """The positions in `entering` of those that it leaves."""
     cap: float
 
     @property
@@ -37,10 +38,14 @@ class Step:
         return list(dict.fromkeys(levels[np.diff(levels, prepend=-1) != 0].tolist()))
 
 
-def read_steps(stage: Stage, tensors: Sequence[Tensor], image: int) -> list[Step]:
-    """The choices that lead to `tensors`, in running order."""
+def read_steps(
+    stage: Stage, tensors: Sequence[Tensor], image: int, skip: Node | None = None
+) -> list[Step]:
+    """The choices that lead to `tensors`, in running order, but for `skip`."""
     trace, steps = stage.trace, []
     for node in {id(n): n for tensor in tensors for n in trace.choices(tensor)}.values():
+        if node is skip:
+            continue
         selection, cap = trace.selection(node), math.inf
         if node.op not in ("TopK", "NonZero"):
             raise Declined(f"the boxes were already chosen by {describe(node)}")
@@ -51,9 +56,8 @@ def read_steps(stage: Stage, tensors: Sequence[Tensor], image: int) -> list[Step
             raise Declined(f"{describe(node)} chooses by something other than scores and boxes")
         for line in np.flatnonzero([image_of(stage, code) == image for code in firsts]):
             keys, chosen = selection.keys[line], selection.chosen[line]
-            entering = stage.identify(keys)
-            leaving = entering[chosen[: int(min(cap, len(chosen)))]]
-            steps.append(Step(selection, keys, entering, leaving, cap))
+            chosen = chosen[: int(min(cap, len(chosen)))]
+            steps.append(Step(selection, keys, stage.identify(keys), chosen, cap))
     return steps
 
 
@@ -67,25 +71,39 @@ def level_order(steps: Sequence[Step], final: Array) -> list[int]:
     return next((step.levels for step in steps if len(step.levels) == len(order)), order)
 
 
-def follow(stage: Stage, steps: Sequence[Step], final: Array, image: int) -> list[int]:
+def follow(
+    stage: Stage, steps: list[Step], final: Array, image: int, width: int = 1
+) -> tuple[list[int], Array]:
     """Check that each step takes what those before it left, starting from every anchor.
 
-    Sets the stage's order of rows, and gives that of its levels.
+    Sets the stage's order of rows, and gives that of its levels. With a `width`, the lists start
+    with each row that many times, once for each class: `steps` then get codes that tell these
+    apart, and the place among them of each of `final` is given too.
     """
     levels, culprit = level_order(steps, final), "the last step"
     for stage.order in ("hwa", "ahw"):
         rows = np.concatenate([_all_rows(stage, level, image) for level in levels])
+        classes = np.tile(np.arange(width, dtype=np.int32), len(rows))
+        rows, followed = np.repeat(rows, width), []
         for step in steps:
             start = int(np.argmax(rows == step.entering[0]))
             end = start + len(step.entering)
             if not np.array_equal(rows[start:end], step.entering):
                 culprit = describe(step.selection.node) if stage.order == "hwa" else culprit
                 break
-            rows = np.concatenate([rows[:start], step.leaving, rows[end:]])
+            own = classes[start:end]
+            followed.append(replace(step, entering=pair_codes(step.entering, own, width)))
+            rows = np.concatenate([rows[:start], step.entering[step.chosen], rows[end:]])
+            classes = np.concatenate([classes[:start], own[step.chosen], classes[end:]])
         else:
             if np.array_equal(rows, final):
-                return levels
+                steps[:] = followed
+                return levels, classes
     raise Declined(f"{culprit} does not take the rows that the steps before it left")
+
+
+def pair_codes(rows: Array, classes: Array, width: int) -> Array:
+    return rows if width == 1 else rows + rows % LEVEL * (width - 1) + classes
 
 
 def _all_rows(stage: Stage, level: int, image: int) -> Array:
@@ -99,7 +117,7 @@ def _all_rows(stage: Stage, level: int, image: int) -> Array:
 def own_keys(stage: Stage, step: Step, index: int) -> tuple[Array, Array]:
     """Which of a level's seen rows a step had, and their keys in it."""
     level = stage.levels[index]
-    seen = index * LEVEL + level.heads.locate(level.decode.deltas[0].ids)
+    seen = index * LEVEL + level.codes
     order = np.argsort(step.entering, kind="stable")
     places = order[np.minimum(np.searchsorted(step.entering, seen, sorter=order), len(order) - 1)]
     had = step.entering[places] == seen
@@ -109,10 +127,8 @@ def own_keys(stage: Stage, step: Step, index: int) -> tuple[Array, Array]:
 def ranks_logits(stage: Stage, step: Step, index: int) -> bool:
     level: Level = stage.levels[index]
     had, keys = own_keys(stage, step, index)
-    keys = strip(stage.trace, keys)
-    for logits, ids in ((False, level.score), (True, level.raw)):
-        if ids is not None and np.array_equal(keys, ids[had]):
-            return logits
+    if (logits := level.ranks_logits(strip(stage.trace, keys), had)) is not None:
+        return logits
     raise Declined(f"{describe(step.selection.node)} ranks by something other than the score")
 
 
@@ -159,7 +175,7 @@ def _per_level(stage: Stage, own: dict[int, Step], rank_logits: bool) -> float:
     most = max(step.cap for step in own.values())
 
     def cap(index: int, level: Level) -> float:
-        step, rows = own.get(index), level.heads.rows
+        step, rows = own.get(index), level.length
         takes_all = step.cap >= rows if step else not rank_logits
         fixed = not level.anchors.dynamic and rows <= most
         return most if takes_all and fixed else step.cap if step else 0

@@ -192,16 +192,21 @@ def _sizes(words: str, shape: tuple[int, ...]) -> dict[str, int] | None:
     return sizes
 
 
-def find_heads(trace: Trace, deltas: Array, scores: Array | None, classes: bool = False) -> Heads:
+def find_heads(
+    trace: Trace, deltas: Array, scores: Array | None, classes: bool = False, images: int = 1
+) -> Heads:
     """From the ids of `[rows, 4]` deltas and `[rows]` scores.
 
-    With `classes` a row may have several scores, and a group of deltas for each.
+    With `classes` a row may have several scores, and a group of deltas for each. The heads must
+    tell at least `images` images apart.
     """
     layouts = (*_CLASS_LISTS, *_MAPS, *_LISTS) if classes else (*_MAPS, *_LISTS)
     found = False
     for view in views(trace, deltas):
         for heads in filter(None, (_fit_deltas(view, words, deltas) for words in layouts)):
             found = True
+            if heads.sizes["n"] < images:
+                continue
             if scores is None:
                 return heads
             places = heads.deltas.coordinates(deltas[:, 0], heads.sizes)

@@ -38,30 +38,47 @@ def agreed(values: Iterable[T], what: str) -> T:
 class Level:
     """Some rows of one head: `box` holds the ids of their corners and `score` of their scores."""
 
-    def __init__(
-        self, trace: Trace, box: Array, score: Array | None, classes: bool = False
-    ) -> None:
+    def __init__(self, trace: Trace, box: Array, score: Array | None) -> None:
         self.trace, self.algebra = trace, Algebra(trace)
         self.decode = read_decode(self.algebra, box)
         self.score = self.raw = None if score is None else strip(trace, score)
         """`raw` is what the head holds: the score, or its logit."""
-        self.heads = self._find_heads(classes)
+        self.heads = self._find_heads()
         self.anchors = Anchors(self.algebra, self.decode, box, self.heads)
         self.filters = Filters(self.algebra, self.decode, self.score)
 
-    def _find_heads(self, classes: bool) -> Heads:
-        deltas = self.decode.delta_ids
+    def _find_heads(self) -> Heads:
         if self.score is not None:
             self.raw = strip(self.trace, self.score, sigmoid=True)
             try:
-                return find_heads(self.trace, deltas, self.raw, classes)
+                return self._heads_of(self.raw)
             except Declined:
                 self.raw = self.score
-        return find_heads(self.trace, deltas, self.raw, classes)
+        return self._heads_of(self.raw)
+
+    def _heads_of(self, scores: Array | None) -> Heads:
+        return find_heads(self.trace, self.decode.delta_ids, scores)
 
     @property
     def has_sigmoid(self) -> bool:
         return not np.array_equal(np.asarray(self.raw), np.asarray(self.score))
+
+    @property
+    def length(self) -> int:
+        """Of the list that choices start from."""
+        return self.heads.rows
+
+    @property
+    def codes(self) -> Array:
+        """Where the seen rows are in the lists of all images, end to end."""
+        return self.heads.locate(self.decode.deltas[0].ids)
+
+    def ranks_logits(self, keys: Array, had: Array) -> bool | None:
+        """Whether a top-k's keys for some seen rows are their logits; None if no scores either."""
+        for logits, ids in ((False, self.score), (True, self.raw)):
+            if ids is not None and np.array_equal(keys, ids[had]):
+                return logits
+        return None
 
     def image_info(self) -> tuple[bool, list[Entry]]:
         """Whether the clip is to one less than the size; then height, width and scale, if used."""

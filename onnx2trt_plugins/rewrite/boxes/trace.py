@@ -438,7 +438,10 @@ def leaf_shape(sample: Facts, tensor: Tensor, rows: int) -> tuple[int, ...]:
     fact = sample[tensor]
     if fact.shape is None or not (fact.data_dependent or fact.static_shape is not None):
         raise RunError(f"the shape of {tensor.name!r} is not known")
-    return tuple(dim if isinstance(dim, int) else rows for dim in fact.shape)
+    return tuple(
+        sum(factor * rows ** len(counts) for counts, factor in sample.symbols.expand(dim).items())
+        for dim in fact.shape
+    )
 
 
 def describe(node: Node) -> str:
