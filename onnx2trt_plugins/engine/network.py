@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnx2trt_plugins.backends import BACKENDS
 from onnx2trt_plugins.engine import child, gpu, session
+from onnx2trt_plugins.engine.choice import no_gpu_error
 from onnx2trt_plugins.errors import ConversionError
 
 
@@ -73,7 +73,8 @@ def check_plugin_layers(parsed: Parsed, nodes: Sequence[tuple[str, str]]) -> int
     layers = [layer for layer in parsed.network if layer.type.name.startswith("PLUGIN")]
     sources = {layer.metadata for layer in layers}
     for name, op in nodes:
-        if f"[ONNX Layer: {name}]" not in sources:
+        forms = f"[ONNX Layer: {name}]", f"[ONNX Layer: {name} | "  # the second inside an If
+        if not any(source.startswith(forms) for source in sources):
             raise ConversionError(
                 f"{op} node {name!r} did not become a plugin layer in {child.backend().title}; "
                 "`onnx2trt-plugins doctor` shows whether the plugin library holds that op"
@@ -91,11 +92,7 @@ def _create_network() -> tuple[Any, Any]:
         if backend.builds_without_gpu or gpu.local_gpu():
             reason = session.brief(next(iter(session.errors()), str(error)))
             raise ConversionError(f"{backend.title} cannot start: {reason}") from error
-        other = next(other for other in BACKENDS.values() if other.builds_without_gpu)
-        raise ConversionError(
-            f"{backend.title} needs a GPU, and none was found; run this on the target GPU, "
-            f"or use --backend {other.name}, which builds without one"
-        ) from error
+        raise no_gpu_error(backend) from error
 
 
 def _reason(description: str) -> str:
@@ -103,6 +100,8 @@ def _reason(description: str) -> str:
         return "no such op or plugin; supply one with --plugin-lib and --map"
     if "not found in plugin registry" in description:
         return "it lacks this op, and no plugin took the node; `inspect` says why"
+    if complaint := session.plugin_error():
+        return complaint
     # The parser's assertions read `condition && "message"`.
     quoted = re.search(r'&& "(.*)"', description, re.DOTALL)
     return session.brief(quoted[1] if quoted else description)

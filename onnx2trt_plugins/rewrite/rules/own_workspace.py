@@ -1,4 +1,4 @@
-"""Inside a Loop, TensorRT-RTX refuses a plugin that asks for a workspace, so it brings its own."""
+"""In a Loop or an If, TensorRT-RTX cannot give a plugin a workspace, so it brings its own."""
 
 from onnx2trt_plugins.ops.base import OWN_WORKSPACE_ATTRIBUTE
 from onnx2trt_plugins.rewrite.context import Context
@@ -6,5 +6,5 @@ from onnx2trt_plugins.rewrite.context import Context
 
 def apply(ctx: Context) -> None:
     for node in ctx.plugins():
-        if ctx.in_loop(node):
+        if ctx.scope(node) is not ctx.model.graph:
             node.attrs[OWN_WORKSPACE_ATTRIBUTE] = 1
