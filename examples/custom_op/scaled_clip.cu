@@ -39,7 +39,8 @@ struct ScaledClip : Op {
     int const blocks = std::min<int64_t>((count + 255) / 256, 65536);
     withFloatType(c.in[0].type, [&](auto zero) {
       using T = decltype(zero);
-      scaledClip<<<blocks, 256, 0, c.stream>>>(c.in[0].as<T>(), c.out[0].as<T>(), count, scale, limit);
+      scaledClip<<<blocks, 256, 0, c.stream>>>(c.in[0].as<T>(), c.out[0].as<T>(), count, scale,
+                                               limit);
     });
   }
 };

@@ -42,9 +42,12 @@ struct Extended : Interface {
 
 template <typename T>
 std::string passedAs() {
-  if constexpr (std::is_void_v<T>) return "void ";
-  else if constexpr (std::is_pointer_v<T> || std::is_reference_v<T>) return "address ";
-  else return std::to_string(sizeof(T)) + "-byte ";
+  if constexpr (std::is_void_v<T>)
+    return "void ";
+  else if constexpr (std::is_pointer_v<T> || std::is_reference_v<T>)
+    return "address ";
+  else
+    return std::to_string(sizeof(T)) + "-byte ";
 }
 
 template <typename Result, typename Class, typename... Arguments>
@@ -67,22 +70,22 @@ std::string kind() {
 
 #define SIZE(Ours, Theirs) same("size of " #Ours, sizeof(trt::Ours), sizeof(nv::Theirs))
 
-#define MEMBER(Ours, ours, Theirs, theirs)                                                 \
+#define MEMBER(Ours, ours, Theirs, theirs)                                                      \
   same("offset of " #Ours "::" #ours, offsetof(trt::Ours, ours), offsetof(nv::Theirs, theirs)); \
   same("size of " #Ours "::" #ours, sizeof(trt::Ours::ours), sizeof(nv::Theirs::theirs))
 
 #define VALUE(ours, theirs) same(#ours, static_cast<long>(trt::ours), static_cast<long>(nv::theirs))
 
-#define METHOD(Ours, Theirs, name)                                                   \
+#define METHOD(Ours, Theirs, name)                                                    \
   same("slot of " #Ours "::" #name, slot(&trt::Ours::name), slot(&nv::Theirs::name)); \
   same(#Ours "::" #name, signature(&trt::Ours::name), signature(&nv::Theirs::name))
 
-#define INTERFACE(Ours, Theirs)                                                     \
-  SIZE(Ours, Theirs);                                                               \
-  METHOD(Ours, Theirs, getAPILanguage);                                             \
-  METHOD(Ours, Theirs, getInterfaceInfo);                                           \
-  same("kind of " #Ours, kind<trt::Ours>(), kind<nv::Theirs>());                    \
-  same("number of slots in " #Ours, slot(&Extended<trt::Ours>::oneMore),            \
+#define INTERFACE(Ours, Theirs)                                          \
+  SIZE(Ours, Theirs);                                                    \
+  METHOD(Ours, Theirs, getAPILanguage);                                  \
+  METHOD(Ours, Theirs, getInterfaceInfo);                                \
+  same("kind of " #Ours, kind<trt::Ours>(), kind<nv::Theirs>());         \
+  same("number of slots in " #Ours, slot(&Extended<trt::Ours>::oneMore), \
        slot(&Extended<nv::Theirs>::oneMore))
 
 void checkStructs() {

@@ -51,6 +51,28 @@ std::vector<std::string> loadedRuntimes() {
   return paths;
 }
 
+// Polygraphy opens plugin libraries before it imports TensorRT. So load TensorRT, as a library
+// that is linked to it would: from the wheels beside our own, or else from the loader's path.
+void loadRuntimes() {
+  Dl_info self;
+  std::string const path =
+      dladdr(reinterpret_cast<void*>(&loadRuntimes), &self) ? self.dli_fname : "";
+  size_t const package = path.rfind("/onnx2trt_plugins/lib/");
+  auto const load = [&](char const* wheel, char const* name) {
+    std::string const installed = path.substr(0, package) + wheel + name;
+    return (package != path.npos && dlopen(installed.c_str(), RTLD_LAZY)) ||
+           dlopen(name, RTLD_LAZY);
+  };
+  if (!load("/tensorrt_libs/", "libnvinfer.so.11")) load("/tensorrt_libs/", "libnvinfer.so.10");
+  load("/tensorrt_rtx_libs/", "libtensorrt_rtx.so.1");
+}
+
+std::vector<std::string> runtimesToRegisterWith() {
+  if (loadedByTensorRt()) return {};
+  if (loadedRuntimes().empty()) loadRuntimes();
+  return loadedRuntimes();
+}
+
 void registerWith(std::string const& path, trt::Creator& creator) {
   void* runtime = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
   if (!runtime) return;
@@ -69,9 +91,8 @@ void registerWith(std::string const& path, trt::Creator& creator) {
 bool registerOp(char const* name, OpFactory factory) {
   return guarded(name, false, [&] {
     creators().push_back(new OpCreator(name, factory));
-    if (!loadedByTensorRt()) {
-      for (auto const& path : loadedRuntimes()) registerWith(path, *creators().back());
-    }
+    static auto const runtimes = runtimesToRegisterWith();
+    for (auto const& path : runtimes) registerWith(path, *creators().back());
     return true;
   });
 }

@@ -137,9 +137,9 @@ Failure onnx2trtHostDeploy(Instance* self, Instance** made) noexcept {
     auto const* fields = built.runtime().getFieldsToSerialize();
     self->expect(fields, "getFieldsToSerialize");
     SerializedFields const engine(*fields);
-    Instance const loaded = self->sibling(
-        self->creator->createPlugin("host", &engine.collection, trt::Phase::Runtime),
-        "createPlugin");
+    Instance const loaded =
+        self->sibling(self->creator->createPlugin("host", &engine.collection, trt::Phase::Runtime),
+                      "createPlugin");
     *made = new Instance(self->sibling(loaded.runtime().attachToContext(nullptr), "attach"));
   });
 }

@@ -1,7 +1,7 @@
 """Loads the library into a real TensorRT runtime, and creates and re-creates plugins there.
 
-Arguments: the runtime's module, `dlopen` or `load_library`, the library, and JSON with each
-plugin's attributes. Prints JSON with what the runtime reports of each plugin.
+Arguments: the runtime's module, how to load, the library, and JSON with each plugin's attributes.
+Prints JSON with what the runtime reports of each plugin.
 """
 
 import ctypes
@@ -12,11 +12,13 @@ import sys
 import numpy as np
 
 module, how, library, plugins = sys.argv[1:]
+if how == "dlopen_first":
+    ctypes.CDLL(library)
 trt = importlib.import_module(module)
 registry = trt.get_plugin_registry()
 if how == "dlopen":
     ctypes.CDLL(library)
-else:
+elif how == "load_library":
     assert registry.load_library(library) is not None
 
 

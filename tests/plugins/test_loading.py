@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -30,11 +31,9 @@ def runtime(request):
     return module, {**os.environ, "PYTHONPATH": str(folder)}
 
 
-@pytest.mark.parametrize("how", ["dlopen", "load_library"])
-def test_the_runtime_creates_every_plugin(runtime, how):
-    module, environment = runtime
+def assert_creates_every_plugin(module, how, library, environment=None):
     plugins = json.dumps({name: scenarios.op(name).attributes() for name in OPS})
-    command = [sys.executable, SCRIPT, module, how, library_path(), plugins]
+    command = [sys.executable, SCRIPT, module, how, library, plugins]
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == {
@@ -47,3 +46,23 @@ def test_the_runtime_creates_every_plugin(runtime, how):
     }
     for name in OPS:
         assert f"[onnx2trt-plugins] {name}: the engine holds plugin format 99" in done.stderr
+
+
+@pytest.mark.parametrize("how", ["dlopen", "load_library"])
+def test_the_runtime_creates_every_plugin(runtime, how):
+    module, environment = runtime
+    assert_creates_every_plugin(module, how, library_path(), environment)
+
+
+@pytest.mark.parametrize("found", ["beside the package", "on the loader's path"])
+def test_the_library_can_be_opened_before_tensorrt(found, tmp_path):
+    if not (wheel := importlib.util.find_spec("tensorrt_rtx_libs")):
+        pytest.skip("tensorrt_rtx is not installed")
+    folder, environment = Path(wheel.origin).parent, None
+    if found == "beside the package":
+        (tmp_path / folder.name).symlink_to(folder)
+    else:
+        environment = {**os.environ, "LD_LIBRARY_PATH": str(folder)}
+    (lib := tmp_path / "onnx2trt_plugins" / "lib").mkdir(parents=True)
+    library = shutil.copy(library_path(), lib)
+    assert_creates_every_plugin("tensorrt_rtx", "dlopen_first", library, environment)
