@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from onnx2trt_plugins import compare, rewrite
+from onnx2trt_plugins import compare, convert, rewrite
 from onnx2trt_plugins.model import files
 from onnx2trt_plugins.model.facts import Facts
 from onnx2trt_plugins.model.graph import all_nodes
@@ -119,3 +119,12 @@ def test_a_model_that_chose_its_precision_keeps_it(middle, tmp_path):
     model = files.load(write(tmp_path / "a.onnx", text))
     before = model.to_proto()
     assert to_fp16(model) == 0 and model.to_proto() == before
+
+
+def test_a_detector_builds(tmp_path):
+    name, saved = "tiny_mask_rcnn", tmp_path / "half.onnx"
+    keywords = {"fp16": True, "save_onnx": saved, **samples.shapes(name)}
+    report = convert(samples.path(name), tmp_path / "half.engine", **keywords)
+    assert report.engine.plugin_layers == sum(report.plugins.values())
+    assert first_input_types(saved)["RegionProposals"] == {"float16"}
+    assert {x.dtype for x in report.engine.inputs + report.engine.outputs} == {"FLOAT", "INT64"}

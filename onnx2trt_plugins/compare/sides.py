@@ -23,13 +23,13 @@ from onnx2trt_plugins.model.runtime import Session
 from onnx2trt_plugins.model.thresholds import thresholds
 
 _ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
-_ENGINE_MAGIC = (b"ftrt", b"ptrt")
+_ENGINE_MAGIC = b"trt"  # after one letter, which differs between back ends
 
 
 def is_engine(path: Path) -> bool:
     try:
         with path.open("rb") as file:
-            return file.read(4) in _ENGINE_MAGIC or path.suffix.lower() in _ENGINE_SUFFIXES
+            return file.read(4)[1:] == _ENGINE_MAGIC or path.suffix.lower() in _ENGINE_SUFFIXES
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
 

@@ -139,8 +139,8 @@ def test_wrong_calls(arguments, message):
 
 def test_without_a_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu, "local_gpu", lambda: None)
-    (tmp_path / "m.engine").write_bytes(b"ftrt")
-    for arguments in ([tmp_path / "m.engine"], [DETECTOR, "--plugins"]):
+    (tmp_path / "m.bin").write_bytes(b"vtrt")
+    for arguments in ([tmp_path / "m.bin"], [DETECTOR, "--plugins"]):
         result = run("compare", DETECTOR, *arguments)
         assert result.code == 1 and "GPU" in result.err
 
