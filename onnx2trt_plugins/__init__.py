@@ -1,6 +1,7 @@
 """Converts ONNX models to TensorRT engines, with CUDA plugins for what TensorRT lacks."""
 
 import importlib
+import os
 import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from onnx2trt_plugins.errors import UsageError as UsageError
 
 __version__ = "0.1.0"
+
+# Unless told before its import, ONNX Runtime reports on the models it runs to its makers.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 #: Each public name and its module, which is imported on first use so that `--help` is instant.
 _EXPORTS = {

@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from typing_extensions import Unpack
@@ -102,6 +103,8 @@ class _Conversion:
         self.keywords, self.report, self.folder = keywords, report, folder
         self.progress = keywords.get("progress") or (lambda step, share: None)
         self.engine = folder / "model.engine"
+        # Polygraphy updates a cache in place, so it gets a copy.
+        self.cache = folder / "timing.cache"
 
     def run(self, destination: Destination) -> None:
         self.progress("Rewriting", 0.0)
@@ -115,7 +118,7 @@ class _Conversion:
             shapes = {name: value for name, value in self.keywords.items() if "_shapes" in name}
             verifier = Verifier(self.draft, {**shapes, **asked}, self.report, self.folder)
             verifier.check_rewrite()
-        sizes = extents.output_bytes(self.draft.model, self.draft.profiles.shapes)
+        sizes = extents.output_bytes(self.draft.model, self.draft.profiles)
         self.draft.finish(self.report)
         built = self._build(destination.name)
         ran = verifier is not None and verifier.check_engine(self.engine, self.backend)
@@ -146,6 +149,8 @@ class _Conversion:
                 node.name = draft.model.names.fresh(node.name or node.op)
             taken.add(node.name)
         files.save(draft.model, self.folder / "model.onnx")
+        if self.options.timing_cache and self.options.timing_cache.exists():
+            shutil.copyfile(self.options.timing_cache, self.cache)
         profiles = zip(draft.profiles.shapes, draft.profiles.values, strict=True)
         job = builder.Job(
             name=f"{name} [{self.report.precision}]",
@@ -157,7 +162,7 @@ class _Conversion:
                 {name: (ends.min, ends.opt, ends.max) for name, ends in (shapes | values).items()}
                 for shapes, values in profiles
             ],
-            options=self.options,
+            options=replace(self.options, timing_cache=self.options.timing_cache and self.cache),
         )
         return process.call(self.backend, builder.build, job, progress=self.progress)
 
@@ -165,6 +170,8 @@ class _Conversion:
         """No file takes its place until all are written. Returns the libraries to load."""
         draft = self.draft
         copies = dict.fromkeys(destination.engines, self.engine)
+        if self.options.timing_cache and self.cache.exists():
+            copies[self.options.timing_cache] = self.cache
         libraries = [destination.engine.with_name(path.name) for path in draft.our_libraries]
         for source in draft.our_libraries:
             copies |= {path.with_name(source.name): source for path in destination.engines}

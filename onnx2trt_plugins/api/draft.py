@@ -45,7 +45,11 @@ class Draft:
         if self.fp16:
             from onnx2trt_plugins.rewrite.fp16 import to_fp16
 
-            to_fp16(self.model)
+            if not to_fp16(self.model):
+                report.notes.append(
+                    "--fp16 changed nothing: the model has chosen its own precision, or has no "
+                    "learned layer to convert."
+                )
 
     def finish(self, report: Report) -> None:
         """Applies `--map`, counts the result and enforces `--require`."""

@@ -1,12 +1,12 @@
 """How large an engine's outputs get, and whether it has a batch axis."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from onnx2trt_plugins.compare import host
 from onnx2trt_plugins.engine.network import Binding
-from onnx2trt_plugins.engine.profiles import Profiles
+from onnx2trt_plugins.engine.profiles import Dims, Profiles
 from onnx2trt_plugins.model.export import node_proto
 from onnx2trt_plugins.model.fact import Fact, Source, known
 from onnx2trt_plugins.model.facts import Facts
@@ -18,6 +18,13 @@ from onnx2trt_plugins.ops.base import SHAPE_INPUTS_ATTRIBUTE
 
 class _AtUpperBound(Facts):
     """Facts where each size tensor has the bound that its plugin declares to TensorRT."""
+
+    def __init__(self, model: Model, shapes: Mapping[str, Dims], values: Profile) -> None:
+        super().__init__(model, shapes)
+        for tensor in model.graph.inputs:
+            if tensor.name in values:
+                largest = np.array(values[tensor.name].max, tensor.dtype).reshape(tensor.shape)
+                self._facts[tensor.name] = known(largest, Source.SHAPE)
 
     def _through_function(self, node: Node, inputs: list[Fact]) -> list[Fact]:
         facts = super()._through_function(node, inputs)
@@ -38,14 +45,15 @@ class _AtUpperBound(Facts):
         return facts
 
 
-def output_bytes(model: Model, profiles: Sequence[Profile]) -> dict[str, int | None]:
+def output_bytes(model: Model, profiles: Profiles) -> dict[str, int | None]:
     """Each output's largest size at the profiles' min, opt and max; None where it is not known."""
     sizes: dict[str, list[int | None]] = {tensor.name: [] for tensor in model.graph.outputs}
-    for shapes in sample_shapes(model.graph.inputs, profiles):
-        facts = _AtUpperBound(model, shapes)
-        for tensor in model.graph.outputs:
-            spec = _spec(facts[tensor])
-            sizes[tensor.name].append(spec.nbytes if spec else None)
+    for profile, values in zip(profiles.shapes or [{}], profiles.values or [{}], strict=True):
+        for shapes in sample_shapes(model.graph.inputs, [profile]):
+            facts = _AtUpperBound(model, shapes, values)
+            for tensor in model.graph.outputs:
+                spec = _spec(facts[tensor])
+                sizes[tensor.name].append(spec.nbytes if spec else None)
     return {
         name: None if None in counts else max(count or 0 for count in counts)
         for name, counts in sizes.items()

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from onnx2trt_plugins.api.outputs import PathLike
 from onnx2trt_plugins.engine.network import Binding, Refusal
 from onnx2trt_plugins.errors import ConversionError
+from onnx2trt_plugins.model import files
 from onnx2trt_plugins.model.profiles import Profile
 from onnx2trt_plugins.report import write_report
 from onnx2trt_plugins.rewrite.options import Finding
@@ -64,7 +65,8 @@ class Report:
 def reporting(report: Report, path: PathLike | None) -> Iterator[Report]:
     """Writes the report also when the model fails, so that a CI job never reads a stale one."""
     try:
-        yield report
+        with files.blaming_damage(report.model):
+            yield report
     except ConversionError as error:
         report.status, report.error = "failed", str(error)
         if path is not None:

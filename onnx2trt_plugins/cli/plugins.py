@@ -1,12 +1,10 @@
 """The `plugins` command."""
 
-import dataclasses
-import inspect
 import textwrap
 
 import click
 
-from onnx2trt_plugins.cli.printing import say, table
+from onnx2trt_plugins.cli.printing import say
 
 
 @click.command("plugins")
@@ -18,14 +16,16 @@ def command(path: bool) -> None:
 
         click.echo(library_path())
         return
+    from inspect import getdoc
+
     from onnx2trt_plugins.ops import OPS
+    from onnx2trt_plugins.ops.reference import attributes
 
     for name, op in OPS.items():
-        say(f"{name}\n{textwrap.indent(inspect.getdoc(op) or '', '  ')}\n")
-        table((), [_row(field) for field in dataclasses.fields(op)], indent="    ")
+        say(f"{name}\n{textwrap.indent(getdoc(op) or '', '  ')}\n")
+        for attribute in attributes(op):
+            default = "" if attribute.default == "required" else f" = {attribute.default}"
+            say(f"  {attribute.name}: {attribute.kind}{default}")
+            for line in textwrap.wrap(attribute.doc, 92):
+                say(f"      {line}")
         say()
-
-
-def _row(field: dataclasses.Field) -> tuple[str, str, str]:
-    required = field.default is dataclasses.MISSING
-    return field.name, str(field.type), "required" if required else f"= {field.default!r}"

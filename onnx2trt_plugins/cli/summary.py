@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import textwrap
-from collections import Counter
 from typing import TYPE_CHECKING
 
 from onnx2trt_plugins.cli.printing import say, size, table
@@ -22,13 +21,7 @@ def print_rewrite(report: Report, every_finding: bool = False) -> None:
     if every_finding:
         table((), [(f.action, f.op, f.node, _detail(f)) for f in report.findings])
     else:
-        shown = [f for f in report.findings if f.action in ("declined", "set")]
-        first = {(f.action, f.op, f.reason): f.node for f in reversed(shown)}
-        for (action, op, reason), count in Counter(
-            (f.action, f.op, f.reason) for f in shown
-        ).items():
-            more = f" and {count - 1} more" if count > 1 else ""
-            say(f"  {action} {op} at {first[action, op, reason]!r}{more}: {reason}")
+        _print_notable(report.findings)
     for comparison in report.verification:
         say(f"Verified {comparison['b']}: {comparison['summary']}")
     for note in report.notes:
@@ -50,6 +43,17 @@ def print_engine(engine: Engine) -> None:
     table((), rows + [("plugin library", path + inside) for path in engine.libraries])
     for program, lines in engine.load_with.items():
         say(f"{_PROGRAMS[program]}:\n{textwrap.indent(lines, '  ')}")
+
+
+def _print_notable(findings: list[Finding]) -> None:
+    """What was declined, and what an option did; nodes with the same story share a line."""
+    stories: dict[tuple[str, str, str], list[str]] = {}
+    for found in findings:
+        if found.action in ("declined", "set") or "--" in found.reason:
+            stories.setdefault((found.action, found.op, found.reason), []).append(found.node)
+    for (action, op, reason), (node, *others) in stories.items():
+        more = f" and {len(others)} more" if others else ""
+        say(f"  {action} {op} at {node!r}{more}: {reason}")
 
 
 def _detail(finding: Finding) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import mmap
 import re
 import time
 from dataclasses import dataclass
@@ -68,12 +69,28 @@ def build(job: Job) -> Built:
         )
     except PolygraphyException as error:
         reason = session.brief(next(iter(session.errors(first_message)), str(error)))
+        reason = session.plugin_error() or reason
         raise ConversionError(f"{title} could not build the engine: {reason}") from error
-    job.engine.write_bytes(engine)
+    _write(engine, job)
     seconds = time.perf_counter() - started
     return Built(
         trt.__version__, seconds, plugin_layers, _activation_bytes(), parsed.inputs, parsed.outputs
     )
+
+
+def _write(engine: Any, job: Job) -> None:
+    try:
+        job.engine.write_bytes(engine)
+    except OSError as error:
+        raise UsageError(f"cannot write {job.engine}: {error.strerror}") from error
+    # Full TensorRT promises to embed libraries only in version-compatible engines.
+    with job.engine.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as written:
+        for library in job.libraries if job.options.embed else ():
+            if written.find(library.read_bytes()) < 0:
+                raise ConversionError(
+                    f"--embed: {child.backend().title} left {library.name} out of the engine; "
+                    "add --version-compatible, or load the library beside the engine"
+                )
 
 
 def _config(trt: Any, parsed: Parsed, job: Job, monitor: Any) -> Any:

@@ -44,6 +44,14 @@ def check_gpu(backend: Backend) -> None:
     raise ConversionError(f"{backend.title} does not run on this {device}; {way_out}")
 
 
+def no_gpu_error(backend: Backend) -> ConversionError:
+    other = next(other for other in BACKENDS.values() if other.builds_without_gpu)
+    return ConversionError(
+        f"{backend.title} needs a GPU, and none was found; run this on the target GPU, "
+        f"or use --backend {other.name}, which builds without one"
+    )
+
+
 def can_run(backend: Backend) -> bool:
     """Whether this machine has a GPU that the back end's runtime accepts."""
     device = gpu.local_gpu()

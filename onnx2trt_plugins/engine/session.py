@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -30,6 +31,12 @@ def start(libraries: Iterable[Path] = ()) -> Any:
 def errors(since: int = 0) -> list[str]:
     """The errors in the log from this position on."""
     return [text for severity, text in messages[since:] if severity.endswith("ERROR")]
+
+
+def plugin_error() -> str | None:
+    """The last complaint of a plugin on our base, which goes to stderr: the parent's log file."""
+    log = os.pread(2, os.fstat(2).st_size, 0).decode(errors="replace")
+    return next(reversed(re.findall(r"^\[onnx2trt-plugins\] (.*)", log, re.MULTILINE)), None)
 
 
 def brief(text: str) -> str:

@@ -16,7 +16,7 @@ from google.protobuf.internal.encoder import _VarintBytes  # type: ignore[attr-d
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo, _get_all_tensors, uses_external_data
 
-from onnx2trt_plugins.errors import UsageError
+from onnx2trt_plugins.errors import Error, UsageError
 from onnx2trt_plugins.model import upgrade
 from onnx2trt_plugins.model.graph import PLUGIN_DOMAIN
 from onnx2trt_plugins.model.importing import from_proto
@@ -43,6 +43,8 @@ def load(path: os.PathLike[str] | str, leave: Collection[str] = ()) -> Model:
         raise UsageError(f"{path} is not an ONNX model, or is truncated") from error
     if not proto.graph.output or not proto.opset_import:
         raise UsageError(f"{path} is not an ONNX model, or is truncated")
+    if (opset := upgrade.opset_of(proto)) > onnx.defs.onnx_opset_version():
+        raise UsageError(f"{path} uses opset {opset}; run `pip install --upgrade onnx` to read it")
     _check_size(proto, path)
     external = filter(uses_external_data, _get_all_tensors(proto))
     data_files = frozenset(_check_external(tensor, path) for tensor in external)
@@ -57,6 +59,28 @@ def load(path: os.PathLike[str] | str, leave: Collection[str] = ()) -> Model:
             f for f in functions if not f.domain.startswith(PLUGIN_DOMAIN)
         )
     return model
+
+
+@contextlib.contextmanager
+def blaming_damage(path: os.PathLike[str] | str) -> Iterator[None]:
+    """Explains an unforeseen error by the file, if that is not valid ONNX.
+
+    Checking only then costs sound files nothing, and lets in the many that ONNX's checker
+    rejects but runtimes take.
+    """
+    try:
+        yield
+    except (Error, OSError, MemoryError):
+        raise
+    except Exception as error:
+        try:
+            if isinstance(error, UnicodeDecodeError):
+                raise ValueError("it holds a name or text that is not UTF-8")
+            onnx.checker.check_model(path, full_check=True)
+        except Exception as finding:  # the checker's errors share no base class
+            reason = " ".join(str(finding).split())[:300]
+            raise UsageError(f"{path} is not a valid ONNX model: {reason}") from error
+        raise
 
 
 def _check_size(proto: onnx.ModelProto, path: Path) -> None:
@@ -98,6 +122,8 @@ def atomic(path: Path | str) -> Iterator[Path]:
     temporary = path.with_name(f".{secrets.token_hex(6)}.part")
     try:
         yield temporary
+        with temporary.open("rb") as written:
+            os.fsync(written.fileno())  # some file systems admit only now that they are full
         temporary.replace(path)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from error
@@ -114,17 +140,22 @@ def save(model: Model, path: os.PathLike[str] | str) -> None:
     path = Path(path)
     proto, weights = model.skeleton()
     sizes = [weight.ByteSize() for weight in weights]
-    data = None
+    data, stale = None, _own_data(path)
     with atomic(path) as temporary, temporary.open("wb") as stream:
         if any(map(uses_external_data, weights)) or sum(sizes) + proto.ByteSize() > _MAX_PROTOBUF:
             data, weights = _write_data(weights, model.folder, path)
             sizes = [weight.ByteSize() for weight in weights]
         _write_proto(proto, weights, sizes, stream)
-        stream.flush()
-        os.fsync(stream.fileno())
-    for stale in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 12}.data"):
-        if stale != data:
-            stale.unlink()
+    for file in stale:
+        if file != data and file.resolve() not in model.data_files:
+            file.unlink()
+
+
+def _own_data(path: Path) -> list[Path]:
+    """The data that `save` wrote for this very file, and not for one that was renamed since."""
+    found = list(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 12}.data"))
+    content = path.read_bytes() if found and path.is_file() else b""
+    return [file for file in found if os.fsencode(file.name) in content]
 
 
 def _field(number: int, size: int) -> bytes:
@@ -165,6 +196,8 @@ def _write_data(
                     places[index] = stream.tell(), len(raw)
                     stream.write(raw)
                     digest.update(raw)
+            stream.flush()
+            os.fsync(stream.fileno())
         data = partial.replace(path.with_name(f"{path.name}.{digest.hexdigest()[:12]}.data"))
     finally:
         partial.unlink(missing_ok=True)

@@ -1,0 +1,84 @@
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from onnx2trt_plugins.cli import main
+from onnx2trt_plugins.cli.config import read_config
+from tests.cli import models
+from tests.cli.run import run
+
+EXAMPLES = Path(__file__).parents[2] / "examples" / "ci"
+CONFIG = """
+backend = "tensorrt-rtx"
+require = "OrderedNonZero"
+
+[models.broken]
+model = "missing.onnx"
+
+[models.dynamic]
+model = "model.onnx"
+output = "engines/dynamic.engine"
+min_shapes = { x = [1, 4] }
+max-shapes = ["x:8x4"]
+embed = true
+"""
+
+
+def write(text, **options):
+    Path("ci").mkdir(exist_ok=True)
+    models.nonzero("ci/model.onnx")
+    Path("ci/models.toml").write_text(text, **options)
+    return "convert", "--config", "ci/models.toml"
+
+
+def test_it_goes_on_after_a_failure_and_reports_each_model():
+    result = run(*write(CONFIG), "--report=r.json")
+    result.fails(2, "broken: cannot read ci/missing.onnx")
+    assert "1 of 2 converted" in result.out and Path("ci/engines/dynamic.engine").exists()
+    report = json.loads(Path("r.json").read_text())
+    assert report["status"] == report["models"]["broken"]["status"] == "failed"
+    assert report["models"]["dynamic"]["engine"]["embedded"]
+
+
+def test_only_picks_a_model_and_typed_options_win():
+    command = write(CONFIG, encoding="utf-8-sig", newline="\r\n")
+    run(*command, "--only=dynamic", "--max-shapes=x:100x4").succeeds("1 of 1", "up to 6.4 kB")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "flags", "message"),
+    [
+        ('backend = "tensorrt-rtx"', "", (), "must name its back end"),
+        ("tensorrt-rtx", "trt", (), "'trt' is not one of"),
+        ("embed", "embedd", (), "[models.dynamic]: unknown key 'embedd'; did you mean 'embed'"),
+        ("true", '"maybe"', (), "--embed"),
+        ("true", "True", (), "not valid TOML"),
+        ("true", "[true]", (), "takes one value"),
+        ("embed = true", 'min-shapes = "x:1x4"', (), "given twice"),
+        ('model = "missing.onnx"', "", (), "[models.broken] names no file"),
+        ("[models.", "[model.", (), "lists no models"),
+        ("engines/dynamic", "broken", (), "which is an output of 'broken'"),
+        ("engines/dynamic.engine", "missing.onnx", (), "which is the input of 'broken'"),
+        ("", "", ("--only=dinamic",), "did you mean 'dynamic'"),
+        ("", "", ("--backend=tensorrt",), "is for tensorrt-rtx"),
+        ("", "", ("-o", "a.engine"), "output belongs in the file"),
+        ("", "", ("--report=ci/models.toml",), "also an input"),
+    ],
+)
+def test_a_wrong_file_is_refused_before_any_work(old, new, flags, message):
+    run(*write(CONFIG.replace(old, new)), *flags).fails(2, message)
+    assert models.listing("ci") == ["model.onnx", "models.toml"]
+
+
+def test_the_example_workflow_names_the_models_of_the_example_config():
+    listed = read_config(EXAMPLES / "models.toml", main.get_command(None, "convert"), {})
+    assert all(arguments["model"].is_file() for arguments in listed.values())
+    assert f"model: [{', '.join(listed)}]" in (EXAMPLES / "engines.yml").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("actionlint"), reason="actionlint is not installed")
+def test_the_example_workflow_passes_actionlint():
+    subprocess.run(["actionlint", EXAMPLES / "engines.yml"], check=True)
