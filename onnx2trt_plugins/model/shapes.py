@@ -169,6 +169,8 @@ def _slice(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | N
         size = data.shape[axis]
         if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
             dims[axis] = len(range(size)[slice_of(size, start, end, step)])
+        elif step == 1 and _drops_a_known_part(size, start, end, symbols):
+            dims[axis] = symbols.sum([size, -int(start)])
         elif (start, step) != (0, 1) or not (
             end == size or (isinstance(end, int) and end >= _FOREVER)
         ):
@@ -176,6 +178,14 @@ def _slice(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | N
                 ("slice", size, start, end, step), source_of((size, start, end))
             )
     return dims
+
+
+def _drops_a_known_part(size: Dim, start: Dim, end: Dim, symbols: Symbols) -> bool:
+    """`[start:]` of something that is at least that long, such as rows after dummy ones."""
+    to_end = isinstance(end, int) and end >= _FOREVER
+    if not (to_end and isinstance(start, int) and start > 0):
+        return False
+    return symbols.sum([size, -start]) in symbols.sizes
 
 
 def _pad(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | None:

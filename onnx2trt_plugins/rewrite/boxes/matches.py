@@ -117,7 +117,8 @@ def slots(
     if ending.padded or apart:
         if ending.cap == math.inf:
             raise Declined("nothing limits the number of rows of the batch")
-        return {name: int(ending.cap)}
+        if apart or most < ending.cap:
+            return {name: int(ending.cap)}
     pre_n = settings["pre_n"] or math.inf
     rows = [pre_n if x.anchors.dynamic else min(pre_n, x.length) for x in stage.levels]
     count = min(ending.cap, most)
@@ -182,7 +183,6 @@ def replace(
     group: Sequence[Match],
     fields: Mapping[str, Tensor],
     count: Tensor,
-    rows: int,
     probes: Probes,
     samples: Sequence[Facts],
 ) -> None:
@@ -190,6 +190,6 @@ def replace(
     old = [tensor for match in group for tensor in match.ending.tensors]
     new: list[Tensor] = []
     for match in group:
-        new += results.trimmed(edit, match.ending, fields, count, match.image, rows)
+        new += results.trimmed(edit, match.ending, fields, count, match.image)
     probes.infos = [match.stage.image_info for match in group]
     replace_stage(edit, old, new, probes, samples)

@@ -179,8 +179,6 @@ class _Reader:
             return None
         fill, last = (float(part[0]) if len(part) else 0.0 for part in parts)
         elements, numbers = strip(trace, ids[real]), trace.numbers(ids[real])
-        if trace.is_constant(elements).all() and numbers is not None and not np.ptp(numbers):
-            return Field(float(numbers[0]), (fill, last))
         for name in self.kept[0].ids:
             wanted = np.concatenate([kept.ids[name][:length] for kept in self.kept])
             if np.array_equal(elements, strip(trace, wanted)):
@@ -189,6 +187,8 @@ class _Reader:
             wanted = np.concatenate([kept.numbers[name][:length] for kept in self.kept])
             if np.array_equal(np.asarray(numbers), wanted):
                 return Field(name, (fill, last))
+        if trace.is_constant(elements).all() and numbers is not None and not np.ptp(numbers):
+            return Field(float(numbers[0]), (fill, last))
         return None
 
     def furthest(self, found: Output) -> tuple[Output, list[Tensor]]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model.facts import Facts
 from onnx2trt_plugins.model.graph import Tensor
 from onnx2trt_plugins.model.runtime import RunError
@@ -197,4 +198,6 @@ def _outward(count: int) -> Array:
 
 def _put(case: Case, head: Head, values: Array, letters: str) -> None:
     target = case[head.view.tensor.name]
+    if target.size != values.size:
+        raise Declined("at other input sizes, scores and deltas do not have the same rows")
     target[...] = head.fill(values, letters, target.shape)

@@ -7,6 +7,7 @@ from onnx2trt_plugins.rewrite.context import Context
 from onnx2trt_plugins.rewrite.rules import (
     bounds,
     box_decode,
+    box_detections,
     branches,
     heatmap_keypoints,
     lengths,
@@ -30,6 +31,7 @@ RULES: list[Callable[[Context], None]] = [
     uint8.apply,
     # Whole stages
     region_proposals.apply,
+    box_detections.apply,
     box_decode.apply,
     roi_align.apply,
     paste_masks.apply,

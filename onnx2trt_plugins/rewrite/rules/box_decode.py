@@ -87,7 +87,7 @@ def _best(edit: Edit, samples: list[Facts], tensors: list[Tensor]) -> None:
     inputs = stage.inputs(edit, stage.levels[0].has_sigmoid)
     scores, boxes = op.add(edit, *inputs)
     fields = {"boxes": boxes, "scores": edit.Squeeze(scores, [2])}
-    new = results.untrimmed(edit, ending, fields, match.image, op.top_n)
+    new = results.untrimmed(edit, ending, fields, match.image)
     first = ending.outputs[0]
     if (edit.facts[first.tensor].shape or [0] * len(first.shape))[first.axis] != op.top_n:
         # A small image has fewer anchors than slots.

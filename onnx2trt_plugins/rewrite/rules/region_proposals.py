@@ -109,4 +109,4 @@ def _replace(ctx: Context, samples: list[Facts], group: Sequence[Match]) -> None
         boxes, scores, count = op.add(edit, *first.stage.inputs(edit, first.sigmoid, info))
         probes = Probes(first.stage, settings, [op.pre_n, op.merged_n // op.levels])
         fields = {"boxes": boxes, "scores": scores}
-        matches.replace(edit, group, fields, count, op.post_n, probes, samples)
+        matches.replace(edit, group, fields, count, probes, samples)

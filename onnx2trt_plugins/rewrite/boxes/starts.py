@@ -1,0 +1,103 @@
+"""Where the trace of a detector's last stage stops going back."""
+
+from __future__ import annotations
+
+from onnx2trt_plugins.model import graph as g
+from onnx2trt_plugins.model.facts import Source
+from onnx2trt_plugins.model.graph import Node, Tensor
+from onnx2trt_plugins.rewrite.boxes.choices import SELECTING
+from onnx2trt_plugins.rewrite.boxes.landmarks import sources
+from onnx2trt_plugins.rewrite.boxes.matches import may_propose
+from onnx2trt_plugins.rewrite.boxes.trace import GATHERS, MEASURES, MOVING, Trace
+from onnx2trt_plugins.rewrite.context import Context
+
+_PAIRS = 600
+"""A proof gets about this many pairs of a proposal and a class, well over the usual limits."""
+
+
+def ends_a_detector(ctx: Context, nms: Node) -> bool:
+    """Whether boxes are gathered by the result, and it is no proposal stage that declined."""
+    picked = _picked(ctx, nms)
+    if _kept_boxes(ctx, picked) is None:
+        return False
+    labelled = any(ctx.facts[t].dtype.kind == "i" for t in _results(ctx, nms, picked))  # type: ignore[union-attr]
+    return labelled or not may_propose(ctx, *(sources(ctx, t) for t in nms.inputs[1::-1]))
+
+
+def _indices(ctx: Context, nms: Node) -> list[Tensor]:
+    """NMS's result, and the integers that are computed from it."""
+    tensors, seen = list(nms.outputs), set()
+    for tensor in tensors:
+        later = [t for node in tensor.outputs if node.op not in MEASURES for t in node.outputs]
+        for guard in ctx.nodes("If") if ctx.is_output(tensor) else ():
+            if any(t is tensor for branch in g.subgraphs(guard) for t in branch.outputs):
+                later += guard.outputs
+        for other in later:
+            dtype = ctx.facts[other].dtype if other.name else None
+            if dtype is not None and dtype.kind in "ib" and other.name not in seen:
+                seen.add(other.name)
+                tensors.append(other)
+    return tensors
+
+
+def _picked(ctx: Context, nms: Node) -> list[Tensor]:
+    """The tensors from which NMS's result gathers."""
+    return [
+        node.inputs[0]
+        for tensor in _indices(ctx, nms)
+        for node in tensor.outputs
+        if node.op in GATHERS and node.inputs[1] is tensor
+    ]
+
+
+def _results(ctx: Context, nms: Node, picked: list[Tensor]) -> list[Tensor]:
+    """What is gathered, and what leaves the model as integers: labels are among them."""
+    leaving = [t for t in _indices(ctx, nms) if any(t is o for o in ctx.model.graph.outputs)]
+    return [t for t in picked + leaving if ctx.facts[t].dtype is not None]
+
+
+def _kept_boxes(ctx: Context, picked: list[Tensor]) -> Tensor | None:
+    return next((tensor for tensor in picked if _is_box_list(ctx, tensor)), None)
+
+
+def _is_box_list(ctx: Context, tensor: Tensor) -> bool:
+    fact = ctx.facts[tensor]
+    is_float = fact.dtype is not None and fact.dtype.kind == "f"
+    return is_float and fact.shape is not None and fact.rank in (2, 3) and fact.shape[-1] == 4
+
+
+def _ancestors(ctx: Context, tensors: list[Tensor]) -> set[str]:
+    nodes, _ = g.upstream(tensors)
+    outputs = (tensor for node in nodes for tensor in node.outputs if tensor.name)
+    return {tensor.name for tensor in outputs if ctx.facts[tensor].source == Source.DATA}
+
+
+def at_heads(ctx: Context, nms: Node) -> set[str]:
+    """All that the scores' layers depend on, so that a second stage's proposals are given."""
+    return _ancestors(ctx, list(sources(ctx, nms.inputs[1]).leaves.values()))
+
+
+def at_boxes(ctx: Context, nms: Node) -> set[str]:
+    """Also the boxes as they were last computed, and whatever was chosen before that."""
+    boxes: Tensor = _kept_boxes(ctx, _picked(ctx, nms))
+    tensor = boxes
+    while g.is_standard(node := g.producer(tensor), *MOVING, "Cast") and node.op != "Concat":
+        tensor = node.inputs[0]
+        boxes = tensor if _is_box_list(ctx, tensor) else boxes
+    earlier, _ = g.upstream([boxes])
+    decided = {id(node) for node in earlier if node.op in SELECTING}
+    stop, trace = at_heads(ctx, nms) | {boxes.name}, Trace(ctx, ctx.samples[0])
+    for node in g.upstream(nms.inputs[:2], lambda t: t.name in stop)[0] if decided else ():
+        if node.op in GATHERS or node.op == "TopK":
+            choices = {id(choice) for choice in trace.choices(node.outputs[0])}
+            if choices and choices <= decided:
+                stop.add(node.outputs[0].name)
+    return stop
+
+
+def traced_rows(ctx: Context, nms: Node) -> int:
+    """How many proposals to assume: an odd number that is not that of the classes."""
+    shapes = [ctx.facts[t].shape or (1,) for t in sources(ctx, nms.inputs[1]).leaves.values()]
+    classes = max((shape[-1] for shape in shapes if isinstance(shape[-1], int)), default=1)
+    rows = max(min(_PAIRS // max(classes, 1), 150), 13) | 1
+    return rows + 4 * (abs(rows - classes) <= 1)

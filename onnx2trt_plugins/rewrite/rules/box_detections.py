@@ -1,0 +1,203 @@
+"""A detector's last stage, from its class scores to the boxes it keeps, becomes BoxDetections."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from onnx2trt_plugins.errors import Declined
+from onnx2trt_plugins.model import graph as g
+from onnx2trt_plugins.model.facts import Facts
+from onnx2trt_plugins.model.graph import Node, Tensor
+from onnx2trt_plugins.ops.box_detections import BoxDetections
+from onnx2trt_plugins.rewrite.boxes import chain, matches, nms, sampling, starts
+from onnx2trt_plugins.rewrite.boxes.choices import Array
+from onnx2trt_plugins.rewrite.boxes.classes import (
+    Classes,
+    ClassLevel,
+    Scoring,
+    best_classes,
+    check_deltas,
+    read_classes,
+    read_scoring,
+)
+from onnx2trt_plugins.rewrite.boxes.landmarks import sources
+from onnx2trt_plugins.rewrite.boxes.probes import Probes
+from onnx2trt_plugins.rewrite.boxes.stage import LEVEL, Stage, agreed, split_levels
+from onnx2trt_plugins.rewrite.boxes.trace import Trace
+from onnx2trt_plugins.rewrite.context import Context
+
+OP = "BoxDetections"
+_LABEL_SHIFTS = (0, -1, 1)
+"""A model may count its labels with or without the background."""
+
+
+@dataclass(frozen=True)
+class Match(matches.Match):
+    classes: Classes
+
+
+def apply(ctx: Context) -> None:
+    if not ctx.wants("NonMaxSuppression"):
+        return
+    families: dict[frozenset[str], list[Node]] = {}
+    for node in ctx.nodes("NonMaxSuppression"):
+        if not ctx.in_loop(node) and starts.ends_a_detector(ctx, node):
+            families.setdefault(frozenset(sources(ctx, node.inputs[1]).leaves), []).append(node)
+    samples = sampling.samples(ctx) if families else []
+    for nodes in families.values():
+        _try(ctx, samples, nodes, starts.at_heads(ctx, nodes[0]))
+        # Where the decode is one that the op lacks, it stays, and the op takes the rest.
+        for node in filter(g.is_live, nodes):
+            reported = list(ctx.findings)
+            _try(ctx, samples, [node], starts.at_boxes(ctx, node))
+            if g.is_live(node):
+                ctx.findings[:] = reported
+
+
+def _try(ctx: Context, samples: list[Facts], nodes: Sequence[Node], stop: set[str]) -> None:
+    rows = starts.traced_rows(ctx, nodes[0])
+    traces = [Trace(ctx, sample, stop, rows) for sample in samples]
+    for group in matches.shared_ops(matches.read_all(ctx, OP, traces, nodes, _read)):
+        _replace(ctx, samples, group)
+
+
+def _read(trace: Trace, node: Node, strict: bool) -> matches.Match:
+    scoring = read_scoring(trace, node)
+    read = partial(_read_levels, trace, node, nms.plain_boxes(trace, node), scoring, strict=strict)
+    return matches.by_levels(split_levels(trace, np.ascontiguousarray(scoring.table[:, 0])), read)
+
+
+def _read_levels(
+    trace: Trace, node: Node, boxes: Array, scoring: Scoring, shares: list[Array], strict: bool
+) -> Match:
+    levels = [ClassLevel(trace, boxes.reshape(-1, 4), scoring, s, len(boxes)) for s in shares]
+    if strict and any(level.anchors.is_too_small for level in levels):
+        raise sampling.TooSmall("a feature map has one cell")
+    stage = Stage(trace, levels)
+    settings, places, images = _selection(stage, levels, node, scoring, len(boxes))
+    classes = read_classes(levels, scoring, places)
+    columns = classes.first + places
+    if scoring.argmax is not None:
+        chosen = classes.first + best_classes(trace, scoring)
+        columns = chosen[:, None] if scoring.kind == "best" else columns
+    elif scoring.kind == "rows" and classes.groups > 1:
+        raise Declined("all classes of a row share one of its several boxes")
+    check_deltas(levels, classes, columns[:, 0] if scoring.argmax is None else chosen)
+    classes, grouping = _suppression(levels, node, boxes, classes, columns, scoring.kind)
+    settings |= grouping | stage.attributes() | {"background": classes.background}
+    if classes.needs_rows and settings["layout"] != "rows":
+        raise Declined("the classes are picked from feature maps in a way that the op lacks")
+    if classes.best_only and settings["score_test"] == "none":
+        raise Declined("each row keeps only its best class, but has no score threshold")
+    ending = matches.read_ending(trace, node, boxes, _numbers(stage, node, classes.labels(columns)))
+    if ending.batched and images != list(range(levels[0].heads.sizes["n"])):
+        raise Declined("NMS does not see the images of the batch in their order")
+    settings |= matches.slots(stage, settings, ending, "max_detections")
+    # TensorRT fuses a sigmoid into its layer, and the op then ranks the very same values.
+    sigmoid = agreed((level.has_sigmoid for level in levels), "their activation")
+    return Match(node, stage, settings, sigmoid, ending, images[0], classes)
+
+
+def _selection(
+    stage: Stage, levels: list[ClassLevel], node: Node, scoring: Scoring, batch: int
+) -> tuple[dict[str, Any], Array, list[int]]:
+    """The attributes up to NMS, the place of each score among the classes, and NMS's images."""
+    images, followed = [], []
+    for line in scoring.table[:, 0].reshape(batch, -1):
+        final = stage.identify(np.ascontiguousarray(line))
+        images.append(chain.image_of(stage, final[0]))
+        steps = chain.read_steps(stage, node.inputs[:2], images[-1], skip=scoring.argmax)
+        repeats = _repeats(stage, steps[0].entering if steps else final)
+        if repeats > 1 and scoring.kind != "pairs":
+            raise Declined("rows are repeated, though each has scores for all classes")
+        order, place = chain.follow(stage, steps, final, images[-1], repeats)
+        followed.append(place)
+    places = np.concatenate(followed)
+    for level in levels:
+        level.repeats, level.place = repeats, places[level.share]
+    settings = chain.read_selection(stage, steps)
+    stage.levels = [levels[index] for index in order]
+    if settings.pop("rank_logits") or settings.pop("filter_first"):
+        raise Declined("the best boxes are chosen by logits, or after a filter on their size")
+    settings |= {"levels": len(levels), "select": "rows" if scoring.kind == "rows" else "pairs"}
+    return settings, places[:, None] + np.arange(scoring.table.shape[1]), images
+
+
+def _repeats(stage: Stage, entering: Array) -> int:
+    """How often the first list holds each row."""
+    present = np.flatnonzero(np.bincount(entering // LEVEL))
+    return max(len(entering) // sum(stage.levels[index].heads.rows for index in present), 1)
+
+
+def _suppression(
+    levels: list[ClassLevel], node: Node, boxes: Array, classes: Classes, columns: Array, kind: str
+) -> tuple[Classes, dict[str, Any]]:
+    """NMS's attributes, and the classes such that their labels are what offsets multiply."""
+    trace = levels[0].trace
+    given, seen = nms.read_settings(trace, node), trace.ids(node.inputs[0]).reshape(-1, 4)
+    shifts = [nms.read_shift(level, seen[level.share], boxes) for level in levels]
+    groups, fixed = np.zeros((2, len(seen)))
+    for level, shift in zip(levels, shifts, strict=True):
+        groups[level.share], fixed[level.share] = shift.groups, shift.fixed
+        if given.score_threshold is not None:
+            level.filters.add_threshold(given.score_threshold, "gt")
+    moved = bool(groups.any() or fixed.any())
+    if (moved and kind == "rows") or (groups.any() and given.score_threshold is not None):
+        raise Declined("the offsets depend on boxes that NMS then drops, or parts by class")
+    if moved and not np.ptp(columns) and classes.count > 1:
+        raise Declined("too few classes were seen to tell their offsets")
+    for numbered in _numberings(classes):
+        step = _step(numbered.labels(columns[:, 0]), groups, fixed) if moved else 0.0
+        if step is not None:
+            return numbered, agreed((x.filters.score_attributes() for x in levels), "threshold") | {
+                "iou_threshold": given.iou_threshold,
+                "max_per_group": given.most,
+                "nms_groups": "offsets" if moved else "separate" if kind == "rows" else "none",
+                "group_step": step,
+                "nms_plus_one": agreed((s.plus_one for s in shifts), "the boxes that NMS sees"),
+            }
+    raise Declined("NMS sees boxes that are moved by something other than their class")
+
+
+def _numberings(classes: Classes) -> Iterator[Classes]:
+    if classes.background is not None:
+        yield classes
+    yield replace(classes, sliced=True)
+
+
+def _step(labels: Array, groups: Array, fixed: Array) -> float | None:
+    """The op's `group_step`, if the offsets are the labels times one."""
+    if groups.any():
+        return 0.0 if np.array_equal(groups, labels) else None
+    step = float(np.float32(fixed.max() / max(labels.max(), 1)))
+    return step if step > 0 and np.allclose(fixed, labels * step, 1e-9, 0) else None
+
+
+def _numbers(stage: Stage, node: Node, labels: Array) -> dict[str, Array]:
+    """The integer fields that the results may hold, in the shape of NMS's scores."""
+    images, classes, boxes = stage.trace.shape(node.inputs[1])
+    labels = labels.reshape(images, boxes, classes).transpose(0, 2, 1)
+    return {f"labels{shift:+d}": labels + shift for shift in _LABEL_SHIFTS}
+
+
+def _replace(ctx: Context, samples: list[Facts], group: Sequence[matches.Match]) -> None:
+    first = group[0]
+    assert isinstance(first, Match)
+    with matches.attempt(ctx, OP, group) as edit:
+        settings, info = matches.joint_settings(edit, group)
+        op = BoxDetections(**settings)
+        inputs: list[Tensor] = first.stage.inputs(edit, first.sigmoid, info)
+        for scores, deltas in enumerate(range(op.levels, 2 * op.levels)):
+            pair = first.classes.arrange(edit, inputs[scores], inputs[deltas])
+            inputs[scores], inputs[deltas] = pair
+        boxes, best, labels, _, count = op.add(edit, *inputs)
+        fields = {"boxes": boxes, "scores": best}
+        for shift in _LABEL_SHIFTS:
+            fields[f"labels{shift:+d}"] = edit.Add(labels, np.int32(shift)) if shift else labels
+        probes = Probes(first.stage, settings, [op.pre_n, op.merged_n // op.levels])
+        matches.replace(edit, group, fields, count, probes, samples)
