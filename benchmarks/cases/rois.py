@@ -73,7 +73,7 @@ def pool(
 
     def whole(maps: list[torch.Tensor]) -> Any:
         named = {str(level): x for level, x in enumerate(maps)}
-        return pooler(named, list(boxes.split(rows)), [IMAGE] * batch)
+        return pooler(named, list(boxes.to(maps[0].dtype).split(rows)), [IMAGE] * batch)
 
     def check(ours: list[torch.Tensor], _: Any) -> None:
         # In fp16 torchvision rounds the boxes too, so its fp32 result is the judge.

@@ -12,6 +12,12 @@ from onnxruntime.capi import onnxruntime_pybind11_state as status
 
 from onnx2trt_plugins.errors import ConversionError
 
+# Some kernels warn through the global logger, which a session's own level does not reach.
+ort.set_default_logger_severity(3)
+
+# Some kernels warn on the global logger, past a session's own level: RoiAlign in max mode does.
+ort.set_default_logger_severity(3)
+
 
 class RunError(ConversionError):
     """A model could not be loaded or run."""

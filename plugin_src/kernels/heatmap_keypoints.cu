@@ -1,23 +1,24 @@
-// A block finds the peak of one heatmap without resizing it. The pixel at the heatmap's own maximum gives a value to
-// beat; the sixteen values around each cell bound every pixel inside it; and only cells that can win are interpolated.
-#include "kernels/heatmap_keypoints.h"
-
+// A block finds the peak of one heatmap without resizing it. The pixel over the heatmap's own
+// maximum gives a value to beat. A bicubic patch stays below its Bezier control points, which lie
+// around the heatmap's values, so only pixels next to a value with a control point that high are
+// interpolated.
+#include <cfloat>
 #include <climits>
 
-#ifndef KEYPOINT_THREADS
-#define KEYPOINT_THREADS 128
-#endif
+#include "kernels/heatmap_keypoints.h"
 
 namespace onnx2trt_plugins {
 namespace {
 
-constexpr int kThreads = KEYPOINT_THREADS;
+constexpr int kThreads = 128;
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
 constexpr float kCubic = -0.75f;
-constexpr float kOvershoot = 0.1875f;  // the most that an axis's two negative weights add up to
-constexpr float kOvershoot2d = 2.0f * kOvershoot * (1.0f + kOvershoot);
-constexpr float kRounding = 2e-5f;  // of the largest magnitude: covers the rounding of weights and positions
+constexpr float kControl =
+    -kCubic / 3;  // a control point is this much of the central difference from its value
+constexpr int kMaxCandidates = 512;  // with more, every pixel is interpolated
+constexpr float kRounding =
+    2e-5f;  // of the largest magnitude: covers the rounding of weights and sums
 
 struct Peak {
   float value = -INFINITY;
@@ -34,18 +35,22 @@ __device__ Peak reduce(Peak peak) {
   __shared__ float values[kThreads / kWarp];
   __shared__ int indices[kThreads / kWarp];
   for (int lanes = kWarp / 2; lanes > 0; lanes /= 2) {
-    peak.offer(__shfl_xor_sync(kAllLanes, peak.value, lanes), __shfl_xor_sync(kAllLanes, peak.index, lanes));
+    peak.offer(__shfl_xor_sync(kAllLanes, peak.value, lanes),
+               __shfl_xor_sync(kAllLanes, peak.index, lanes));
   }
   __syncthreads();
-  if (threadIdx.x % kWarp == 0) values[threadIdx.x / kWarp] = peak.value, indices[threadIdx.x / kWarp] = peak.index;
+  if (threadIdx.x % kWarp == 0)
+    values[threadIdx.x / kWarp] = peak.value, indices[threadIdx.x / kWarp] = peak.index;
   __syncthreads();
   for (int warp = 0; warp < kThreads / kWarp; ++warp) peak.offer(values[warp], indices[warp]);
   return peak;
 }
 
-// Nothing below is fused into a multiply-add: neighbouring pixels of a smooth peak differ by little more than
-// rounding, and rounding as ONNX Runtime does picks the same one.
-__device__ float innerWeight(float d) { return __fmul_rn(__fmul_rn(__fmul_rn(kCubic + 2, d) - (kCubic + 3), d), d) + 1; }
+// Nothing below is fused into a multiply-add: neighbouring pixels of a smooth peak differ by little
+// more than rounding, and rounding as ONNX Runtime does picks the same one.
+__device__ float innerWeight(float d) {
+  return __fmul_rn(__fmul_rn(__fmul_rn(kCubic + 2, d) - (kCubic + 3), d), d) + 1;
+}
 
 __device__ float outerWeight(float d) {
   return __fmul_rn(__fmul_rn(__fmul_rn(kCubic, d) - 5 * kCubic, d) + 8 * kCubic, d) - 4 * kCubic;
@@ -61,7 +66,8 @@ struct Axis {
   int size, pixels;
   bool pinned;  // the only pixel lies on the first value
 
-  __device__ Axis(float low, float high, int heatmapSize, bool pytorchHalfPixel) : origin(low), size(heatmapSize) {
+  __device__ Axis(float low, float high, int heatmapSize, bool pytorchHalfPixel)
+      : origin(low), size(heatmapSize) {
     extent = fmaxf(high - low, 1.0f);
     pixels = static_cast<int>(fminf(ceilf(extent), kMaxKeypointGrid));
     scale = static_cast<float>(pixels) / size;
@@ -73,18 +79,23 @@ struct Axis {
   __device__ Cubic at(int pixel) const {
     const float position = pinned ? 0.0f : (pixel + 0.5f) / scale - 0.5f;
     const float whole = floorf(position), d = position - whole;
-    return {static_cast<int>(whole), {outerWeight(d + 1), innerWeight(d), innerWeight(1 - d), outerWeight(2 - d)}};
+    return {static_cast<int>(whole),
+            {outerWeight(d + 1), innerWeight(d), innerWeight(1 - d), outerWeight(2 - d)}};
   }
 
-  // Cells run from -1 to size - 1, and these bounds split the pixels among them.
-  __device__ int firstPixel(int cell) const {
-    if (pinned) return cell > 0;
-    return min(max(static_cast<int>(ceilf((cell + 0.5f) * scale - 0.5f)), 0), pixels);
+  // The pixels from this one on lie past the value at `index`.
+  __device__ int firstPixel(int index) const {
+    if (pinned) return index > 0;
+    return min(max(static_cast<int>(ceilf((index + 0.5f) * scale - 0.5f)), 0), pixels);
   }
 
-  __device__ int pixelOver(int index) const { return min(static_cast<int>((index + 0.5f) * scale), pixels - 1); }
+  __device__ int pixelOver(int index) const {
+    return min(static_cast<int>((index + 0.5f) * scale), pixels - 1);
+  }
 
-  __device__ float coordinate(int pixel) const { return __fmul_rn(pixel + 0.5f, extent / pixels) + origin; }
+  __device__ float coordinate(int pixel) const {
+    return __fmul_rn(pixel + 0.5f, extent / pixels) + origin;
+  }
 };
 
 template <typename T>
@@ -92,81 +103,124 @@ struct Heatmap {
   const T* values;
   Axis y, x;
 
-  __device__ float at(int row, int column) const { return __ldg(values + (y.clamp(row) * x.size + x.clamp(column))); }
+  __device__ float at(int row, int column) const {
+    return __ldg(values + (y.clamp(row) * x.size + x.clamp(column)));
+  }
 
-  __device__ float pixel(int row, int column) const {
-    const Cubic down = y.at(row), across = x.at(column);
+  __device__ float line(const Cubic& across, int row) const {
     float sum = 0.0f;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      float line = 0.0f;
-#pragma unroll
-      for (int j = 0; j < 4; ++j) line += __fmul_rn(across.weights[j], at(down.cell - 1 + i, across.cell - 1 + j));
-      sum += __fmul_rn(line, down.weights[i]);
-    }
+    for (int i = 0; i < 4; ++i) sum += __fmul_rn(across.weights[i], at(row, across.cell - 1 + i));
     return sum;
   }
 
-  // Offers a rectangle of pixels, shared among `workers` threads.
-  __device__ void search(Peak& peak, int2 rows, int2 columns, int worker, int workers) const {
-    const int width = columns.y - columns.x;
-    for (int i = worker; i < (rows.y - rows.x) * width; i += workers) {
-      const int row = rows.x + i / width, column = columns.x + i % width;
-      peak.offer(pixel(row, column), row * x.pixels + column);
+  // Calls visit(value, row) for these rows of a column of pixels. Rows in one cell share their
+  // horizontal sums.
+  template <typename Visit>
+  __device__ void walk(int column, int firstRow, int endRow, Visit visit) const {
+    const Cubic across = x.at(column);
+    float lines[4] = {};
+    int cell = INT_MIN;
+    for (int row = firstRow; row < endRow; ++row) {
+      const Cubic down = y.at(row);
+      if (down.cell != cell) {
+        cell = down.cell;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) lines[i] = line(across, cell - 1 + i);
+      }
+      float sum = 0.0f;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sum += __fmul_rn(lines[i], down.weights[i]);
+      visit(sum, row);
     }
   }
 
-  // Whether a pixel of the cell can reach `bar`: a rough bound first, which is enough for most, then a tight one.
-  __device__ bool canReach(int row, int column, float bar, float lowest) const {
-    const float inner = fmaxf(fmaxf(at(row, column), at(row, column + 1)), fmaxf(at(row + 1, column), at(row + 1, column + 1)));
-    if (inner + kOvershoot2d * (inner - lowest) < bar) return false;
-    const auto ceiling = [](float middle, float ends) { return middle + kOvershoot * fmaxf(middle - ends, 0.0f); };
-    const auto lineCeiling = [&](int line, float sign) {
-      return ceiling(fmaxf(sign * at(line, column), sign * at(line, column + 1)),
-                     fminf(sign * at(line, column - 1), sign * at(line, column + 2)));
-    };
-    const float middle = fmaxf(lineCeiling(row, 1.0f), lineCeiling(row + 1, 1.0f));
-    return ceiling(middle, -fmaxf(lineCeiling(row - 1, -1.0f), lineCeiling(row + 2, -1.0f))) >= bar;
+  __device__ float pixel(int row, int column) const {
+    float result = 0.0f;
+    walk(column, row, row + 1, [&](float value, int) { result = value; });
+    return result;
+  }
+
+  __device__ void search(Peak& peak, int column, int firstRow, int endRow) const {
+    walk(column, firstRow, endRow,
+         [&](float value, int row) { peak.offer(value, row * x.pixels + column); });
   }
 };
 
+struct Candidates {
+  int count;
+  int2 places[kMaxCandidates];  // in no particular order, on which the result does not depend
+};
+
+// Lists the values that have a control point at `bar` or above. A thread goes down part of a
+// column.
+template <typename T>
+__device__ void collect(const Heatmap<T>& map, float bar, Candidates& candidates) {
+  const int width = map.x.size, parts = max(kThreads / width, 1),
+            rows = (map.y.size + parts - 1) / parts;
+  for (int i = threadIdx.x; i < parts * width; i += kThreads) {
+    const int column = i % width, firstRow = i / width * rows,
+              endRow = min(firstRow + rows, map.y.size);
+    const auto valueAndSlope = [&](int row) {
+      return make_float2(map.at(row, column),
+                         kControl * (map.at(row, column + 1) - map.at(row, column - 1)));
+    };
+    float2 above = valueAndSlope(firstRow - 1), here = valueAndSlope(firstRow);
+#pragma unroll 4
+    for (int row = firstRow; row < endRow; ++row) {
+      const float2 below = valueAndSlope(row + 1);
+      if (here.x + fabsf(here.y) +
+              kControl * (fabsf(below.x - above.x) + fabsf(below.y - above.y)) >=
+          bar) {
+        const int slot = atomicAdd(&candidates.count, 1);
+        if (slot < kMaxCandidates) candidates.places[slot] = make_int2(column, row);
+      }
+      above = here, here = below;
+    }
+  }
+}
+
 template <typename T>
 __device__ Peak findPeak(const Heatmap<T>& map) {
+  __shared__ Candidates candidates;
   const Axis &y = map.y, &x = map.x;
-  Peak highest, negatedLowest, peak;
+  if (threadIdx.x == 0) candidates.count = 0;
+  Peak highest, largest, peak;
 #pragma unroll 8
   for (int i = threadIdx.x; i < y.size * x.size; i += kThreads) {
     const float value = __ldg(map.values + i);
-    highest.offer(value, i);
-    negatedLowest.value = fmaxf(negatedLowest.value, -value);
+    if (value > highest.value) highest = {value, i};
+    largest.value = fmaxf(largest.value, fminf(fabsf(value), INFINITY));  // NaN becomes infinity
   }
   highest = reduce(highest);
-  const float lowest = -reduce(negatedLowest).value;
-  const float magnitude = fmaxf(fabsf(highest.value), fabsf(lowest));
-  // Bounds mean nothing where sums can overflow, and save nothing on a few pixels.
-  if (!(magnitude < 1e37f) || y.pixels * x.pixels <= 2 * kThreads) {
-    map.search(peak, make_int2(0, y.pixels), make_int2(0, x.pixels), threadIdx.x, kThreads);
+  const float magnitude = reduce(largest).value;
+  const bool bounded = magnitude < 1e37f;  // bounds mean nothing where sums can overflow
+  if (bounded) {
+    const float toBeat =
+        map.pixel(y.pixelOver(highest.index / x.size), x.pixelOver(highest.index % x.size));
+    collect(map, toBeat - kRounding * magnitude - FLT_MIN, candidates);
+  }
+  __syncthreads();
+
+  if (!bounded || candidates.count > kMaxCandidates) {
+    for (int column = threadIdx.x; column < x.pixels; column += kThreads)
+      map.search(peak, column, 0, y.pixels);
     return reduce(peak);
   }
-
-  const float toBeat = map.pixel(y.pixelOver(highest.index / x.size), x.pixelOver(highest.index % x.size));
-  const float bar = toBeat - kRounding * magnitude;
-  const int lane = threadIdx.x % kWarp, cellsAcross = x.size + 1, cells = (y.size + 1) * cellsAcross;
-  for (int first = threadIdx.x - lane; first < cells; first += kThreads) {
-    const int row = (first + lane) / cellsAcross - 1, column = (first + lane) % cellsAcross - 1;
-    const bool open = row < y.size && map.canReach(row, column, bar, lowest);
-    for (unsigned lanes = __ballot_sync(kAllLanes, open); lanes != 0; lanes &= lanes - 1) {
-      const int owner = __ffs(lanes) - 1;
-      const int r = __shfl_sync(kAllLanes, row, owner), c = __shfl_sync(kAllLanes, column, owner);
-      map.search(peak, make_int2(y.firstPixel(r), y.firstPixel(r + 1)), make_int2(x.firstPixel(c), x.firstPixel(c + 1)),
-                 lane, kWarp);
-    }
+  const int columns =
+      static_cast<int>(2.0f * x.scale) + 2;  // the most that lie within one cell of a value
+  for (int i = threadIdx.x; i < candidates.count * columns; i += kThreads) {
+    const int2 place = candidates.places[i / columns];
+    const int column = x.firstPixel(place.x - 1) + i % columns;
+    if (column < x.firstPixel(place.x + 1))
+      map.search(peak, column, y.firstPixel(place.y - 1), y.firstPixel(place.y + 1));
   }
   return reduce(peak);
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads) heatmapKeypointsKernel(const HeatmapKeypointsArgs args) {
+__global__ void __launch_bounds__(kThreads)
+    heatmapKeypointsKernel(const HeatmapKeypointsArgs args) {
   const int64_t plane = blockIdx.x;
   const float4 box = args.rois[blockIdx.x / args.keypoints];
   const Heatmap<T> map{static_cast<const T*>(args.heatmaps) + plane * args.height * args.width,
@@ -177,7 +231,8 @@ __global__ void __launch_bounds__(kThreads) heatmapKeypointsKernel(const Heatmap
 
   const int row = peak.index / map.x.pixels, column = peak.index % map.x.pixels;
   // Ranking turned NaN into infinity; the score tells them apart.
-  static_cast<T*>(args.scores)[plane] = peak.value == INFINITY ? map.pixel(row, column) : peak.value;
+  static_cast<T*>(args.scores)[plane] =
+      peak.value == INFINITY ? map.pixel(row, column) : peak.value;
   const float point[3] = {map.x.coordinate(column), map.y.coordinate(row), 1.0f};
   for (int i = 0; i < 3; ++i) {
     if (args.rois.half) {

@@ -1,27 +1,23 @@
-// Nearly all of the output is zeros, so this is a memset with exceptions: an image is written as a flat run of
-// aligned 16-byte vectors, whatever its width, and only vectors that touch the box interpolate.
-#include "kernels/paste_masks.h"
-
+// Nearly all of the output is zeros, so this is a memset with exceptions: an image is written as a
+// flat run of aligned 16-byte vectors, whatever its width, and only vectors that touch the box
+// interpolate.
 #include <climits>
 
 #include "kernels/divisor.cuh"
-
-#ifndef PASTE_VECTORS
-#define PASTE_VECTORS 4
-#endif
+#include "kernels/paste_masks.h"
 
 namespace onnx2trt_plugins {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kVectorsPerThread = PASTE_VECTORS;
+constexpr int kVectorsPerThread = 4;
 constexpr int kVectorsPerBlock = kThreads * kVectorsPerThread;
 constexpr float kFarthestCorner = 16777216.0f;  // whole numbers are exact up to here
 
-// Two neighbouring cells of the mask; those in the zero border have no weight.
-struct Blend {
-  int low, high;
-  float lowWeight, highWeight;
+// A cell of the padded mask: where to read it, and whether it lies inside the border of zeros.
+struct Cell {
+  int index;
+  bool real;
 };
 
 // One axis of a box: the pixels from `first` to `last`, and how they map to the mask.
@@ -29,21 +25,23 @@ struct Span {
   int first, last, size, padding;
   float step;
 
-  __device__ Span(float low, float high, int maskSize, const PasteMasksArgs& args) : size(maskSize), padding(args.padding) {
+  __device__ Span(float low, float high, int maskSize, const PasteMasksArgs& args)
+      : size(maskSize), padding(args.padding) {
     first = static_cast<int>(fminf(fmaxf(low, -kFarthestCorner), kFarthestCorner));
     last = static_cast<int>(fminf(fmaxf(high, -kFarthestCorner), kFarthestCorner));
-    step = args.pytorchHalfPixel && last == first ? 0.0f : __fdividef(size + 2 * padding, max(last - first + 1, 1));
+    step = args.pytorchHalfPixel && last == first
+               ? 0.0f
+               : __fdividef(size + 2 * padding, max(last - first + 1, 1));
   }
 
   __device__ bool meets(int from, int to) const { return max(from, first) <= min(to, last); }
 
-  __device__ Blend at(int pixel) const {
-    const float position = fminf(fmaxf((pixel - first + 0.5f) * step - 0.5f, 0.0f), size + 2 * padding - 1);
-    const float whole = floorf(position), fraction = position - whole;
-    const int low = static_cast<int>(whole) - padding;
-    const int nearestLow = min(max(low, 0), size - 1), nearestHigh = min(max(low + 1, 0), size - 1);
-    return {nearestLow, nearestHigh, nearestLow == low ? 1.0f - fraction : 0.0f,
-            nearestHigh == low + 1 ? fraction : 0.0f};
+  __device__ float position(int pixel) const { return (pixel - first + 0.5f) * step - 0.5f; }
+
+  // Past the padded mask's edge, its outermost cell repeats.
+  __device__ Cell cell(int place) const {
+    const int index = min(max(place - padding, 0), size - 1);
+    return {index, padding == 0 || index == place - padding};
   }
 };
 
@@ -59,19 +57,53 @@ struct Paster {
   Span y, x;
   Divisor<uint32_t> width;
 
-  __device__ float blend(const Blend& down, int column) const {
-    if (!x.meets(column, column)) return 0.0f;
-    const Blend across = x.at(column);
-    const auto along = [&](int row) {
-      return across.lowWeight * static_cast<float>(__ldg(mask + (row * x.size + across.low))) +
-             across.highWeight * static_cast<float>(__ldg(mask + (row * x.size + across.high)));
+  // One row of pixels, as a function from the mask's columns to their values there.
+  __device__ auto line(int row) const {
+    const float position = y.position(row), whole = floorf(position);
+    const Cell top = y.cell(whole), bottom = y.cell(whole + 1.0f);
+    const float topWeight = top.real ? 1.0f - (position - whole) : 0.0f;
+    const float bottomWeight = bottom.real ? position - whole : 0.0f;
+    return [=](int place) {
+      const Cell column = x.cell(place);
+      const float value =
+          topWeight * static_cast<float>(__ldg(mask + (top.index * x.size + column.index))) +
+          bottomWeight * static_cast<float>(__ldg(mask + (bottom.index * x.size + column.index)));
+      return column.real ? value : 0.0f;
     };
-    return down.lowWeight * along(down.low) + down.highWeight * along(down.high);
+  }
+
+  template <typename Line>
+  __device__ float along(const Line& values, int column) const {
+    if (!x.meets(column, column)) return 0.0f;
+    const float position = x.position(column), whole = floorf(position), left = values(whole);
+    return left + (position - whole) * (values(whole + 1.0f) - left);
   }
 
   __device__ float pixel(int index) const {
     const int row = width.divide(index);
-    return y.meets(row, row) ? blend(y.at(row), index - row * width.value) : 0.0f;
+    return y.meets(row, row) ? along(line(row), index - row * width.value) : 0.0f;
+  }
+
+  __device__ Vector<T> inRow(int row, int column) const {
+    constexpr int kSize = Vector<T>::kSize;
+    const auto values = line(row);
+    Vector<T> vector;
+    if (x.step * (kSize - 1) > 1.0f) {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) vector.values[i] = along(values, column + i);
+      return vector;
+    }
+    // In a wide box, which is where the time goes, the whole vector lies between three columns of
+    // the mask.
+    const float position = x.position(column), whole = floorf(position);
+    const float a = values(whole), b = values(whole + 1.0f), c = values(whole + 2.0f);
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      const float t = position - whole + i * x.step;
+      const float value = a + fminf(t, 1.0f) * (b - a) + __saturatef(t - 1.0f) * (c - b);
+      vector.values[i] = column + i >= x.first && column + i <= x.last ? value : 0.0f;
+    }
+    return vector;
   }
 
   // Writes the vector that starts at `index` of the image.
@@ -86,28 +118,32 @@ struct Paster {
         return;
       }
     } else if (y.meets(row, row) && x.meets(column, column + kSize - 1)) {
-      const Blend down = y.at(row);
-#pragma unroll
-      for (int i = 0; i < kSize; ++i) vector.values[i] = blend(down, column + i);
+      vector = inRow(row, column);
     }
     *reinterpret_cast<Vector<T>*>(image + index) = vector;
   }
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads) 
-    pasteMasksKernel(const PasteMasksArgs args, Divisor<uint32_t> blocksPerImage, Divisor<uint32_t> width) {
+__global__ void __launch_bounds__(kThreads)
+    pasteMasksKernel(const PasteMasksArgs args, Divisor<uint32_t> blocksPerImage,
+                     Divisor<uint32_t> width) {
   constexpr int kSize = Vector<T>::kSize;
-  const unsigned plane = blocksPerImage.divide(blockIdx.x), part = blockIdx.x - plane * blocksPerImage.value;
-  const int row = args.channels == 1 ? plane : plane / args.channels, pixels = args.height * args.width;
+  const unsigned plane = blocksPerImage.divide(blockIdx.x),
+                 part = blockIdx.x - plane * blocksPerImage.value;
+  const int row = args.channels == 1 ? plane : plane / args.channels,
+            pixels = args.height * args.width;
   const float4 box = args.rois[row];
-  const bool pastes = args.rois.used(row) && !(isnan(box.x) || isnan(box.y) || isnan(box.z) || isnan(box.w));
-  const Paster<T> paster{static_cast<const T*>(args.masks) + int64_t{plane} * args.maskHeight * args.maskWidth,
-                         Span(box.y, pastes ? box.w : -1.0f, args.maskHeight, args),
-                         Span(box.x, box.z, args.maskWidth, args), width};
+  const bool pastes =
+      args.rois.used(row) && !(isnan(box.x) || isnan(box.y) || isnan(box.z) || isnan(box.w));
+  const Paster<T> paster{
+      static_cast<const T*>(args.masks) + int64_t{plane} * args.maskHeight * args.maskWidth,
+      Span(box.y, pastes ? box.w : -1.0f, args.maskHeight, args),
+      Span(box.x, box.z, args.maskWidth, args), width};
 
   T* image = static_cast<T*>(args.output) + int64_t{plane} * pixels;
-  const int head = min(static_cast<int>(-reinterpret_cast<uintptr_t>(image) % 16 / sizeof(T)), pixels);
+  const int head =
+      min(static_cast<int>(-reinterpret_cast<uintptr_t>(image) % 16 / sizeof(T)), pixels);
   const int vectors = (pixels - head) / kSize;
   if (part == 0 && threadIdx.x < pixels - vectors * kSize) {
     const int index = threadIdx.x < head ? threadIdx.x : threadIdx.x + vectors * kSize;
@@ -116,7 +152,8 @@ __global__ void __launch_bounds__(kThreads)
 
   const int begin = part * kVectorsPerBlock, end = min(begin + kVectorsPerBlock, vectors);
   Vector<T>* output = reinterpret_cast<Vector<T>*>(image + head);
-  const int64_t boxBegin = int64_t{paster.y.first} * args.width, boxEnd = (paster.y.last + int64_t{1}) * args.width;
+  const int64_t boxBegin = int64_t{paster.y.first} * args.width,
+                boxEnd = (paster.y.last + int64_t{1}) * args.width;
   if (head + end * kSize <= boxBegin || head + begin * kSize >= boxEnd) {
     for (int i = begin + threadIdx.x; i < end; i += kThreads) output[i] = Vector<T>{};
     return;
@@ -128,13 +165,15 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 cudaError_t pasteMasks(const PasteMasksArgs& args, cudaStream_t stream) {
-  const int64_t bytes = int64_t{args.height} * args.width * (args.half ? sizeof(__half) : sizeof(float));
+  const int64_t bytes =
+      int64_t{args.height} * args.width * (args.half ? sizeof(__half) : sizeof(float));
   const int64_t blocksPerImage = (bytes + 16 * kVectorsPerBlock - 1) / (16 * kVectorsPerBlock);
   const int64_t blocks = blocksPerImage * args.rois.rows * args.channels;
   if (blocks == 0) return cudaSuccess;
   if (blocks > INT_MAX) return cudaErrorInvalidValue;
   const auto kernel = args.half ? pasteMasksKernel<__half> : pasteMasksKernel<float>;
-  kernel<<<static_cast<unsigned>(blocks), kThreads, 0, stream>>>(args, Divisor<uint32_t>(blocksPerImage), Divisor<uint32_t>(args.width));
+  kernel<<<static_cast<unsigned>(blocks), kThreads, 0, stream>>>(
+      args, Divisor<uint32_t>(blocksPerImage), Divisor<uint32_t>(args.width));
   return cudaGetLastError();
 }
 

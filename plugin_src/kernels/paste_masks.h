@@ -8,10 +8,10 @@ namespace onnx2trt_plugins {
 struct PasteMasksArgs {
   const void* masks;  // [rows, channels, maskHeight, maskWidth]
   int32_t channels, maskHeight, maskWidth;
-  int32_t padding;  // a border of zeros that each mask gets before it is resized
+  int32_t padding;        // a border of zeros that each mask gets before it is resized
   bool pytorchHalfPixel;  // where a box is one pixel thick, sample the first cell
-  bool half;        // of the masks and the output
-  Rois rois;        // truncated to whole pixels; the far corner is inside the box
+  bool half;              // of the masks and the output
+  Rois rois;              // truncated to whole pixels; the far corner is inside the box
   int32_t height, width;
   void* output;  // [rows, channels, height, width], with height * width <= 2^30
 };

@@ -1,38 +1,24 @@
-// A block pools one box over a slab of channels. Averaging bilinear samples is separable, so the block
-// tabulates each axis once, sums rows of the map straight from global memory (neighbouring threads read
-// neighbouring columns, which suits NCHW), and then sums columns from shared memory. Blocks that run
-// together share a slab, so each map crosses the memory bus once and is otherwise read from L2.
-#include "kernels/roi_align.h"
-
+// A block pools one box over a slab of channels. Averaging bilinear samples is separable, so the
+// block tabulates each axis once, sums rows of the map straight from global memory (neighbouring
+// threads read neighbouring columns, which suits NCHW), and then sums columns from shared memory.
+// Blocks that run together share a slab, so each map crosses the memory bus once and is otherwise
+// read from L2.
 #include <algorithm>
 #include <climits>
 
-#ifndef ROI_THREADS
-#define ROI_THREADS 128
-#endif
-#ifndef ROI_STRIP
-#define ROI_STRIP (7 * ROI_THREADS > 512 ? 7 * ROI_THREADS : 512)
-#endif
-#ifndef ROI_SLAB
-#define ROI_SLAB 64
-#endif
-#ifndef ROI_BLOCKS
-#define ROI_BLOCKS 7
-#endif
-#ifndef ROI_STREAM
-#define ROI_STREAM 1
-#endif
+#include "kernels/roi_align.h"
 
 namespace onnx2trt_plugins {
 namespace {
 
-constexpr int kThreads = ROI_THREADS;
-constexpr int kGroup = 4;             // channels that a thread handles at once
-constexpr int kChunk = 4;             // taps that a thread loads at once
-constexpr int kMaxTaps = 512;         // of both axes; longer tables take the direct path
-constexpr int kStripSpace = ROI_STRIP; // row sums held between the two steps
-constexpr int kMaxSlab = ROI_SLAB;
-constexpr int kEnoughBlocks = 2048;
+constexpr int kThreads = 128;
+constexpr int kBlocksPerSm = 7;            // leaves 72 registers a thread; fewer spill
+constexpr int kGroup = 4;                  // channels that a thread handles at once
+constexpr int kChunk = 4;                  // taps that a thread loads at once
+constexpr int kMaxTaps = 512;              // of both axes; longer tables take the direct path
+constexpr int kStripSpace = 7 * kThreads;  // row sums held between the two steps
+constexpr int kMaxSlab = 64;
+constexpr int kEnoughBlocks = 1024;
 
 // The two pixels that a sample lies between.
 struct Sample {
@@ -46,13 +32,15 @@ struct Axis {
   float start, binSize;
   int bins, samples, size;
 
-  __device__ Axis(float low, float high, float scale, int binCount, int mapSize, const RoiAlignArgs& args)
+  __device__ Axis(float low, float high, float scale, int binCount, int mapSize,
+                  const RoiAlignArgs& args)
       : bins(binCount), size(mapSize) {
     const float offset = args.aligned ? 0.5f : 0.0f;
     start = __fmul_rn(low, scale) - offset;
     const float extent = (__fmul_rn(high, scale) - offset) - start;
     binSize = (args.aligned ? extent : fmaxf(extent, 1.0f)) / bins;
-    samples = args.samplingRatio > 0 ? args.samplingRatio : static_cast<int>(fminf(ceilf(binSize), 1e9f));
+    samples =
+        args.samplingRatio > 0 ? args.samplingRatio : static_cast<int>(fminf(ceilf(binSize), 1e9f));
   }
 
   __device__ float position(int bin, int sample) const {
@@ -72,7 +60,8 @@ struct Axis {
   __device__ int2 reach(int bin) const {
     if (samples <= 2 * size + 8 || !(binSize >= 0.5f * samples)) return make_int2(0, samples);
     const float step = binSize / samples;
-    const int first = static_cast<int>(fminf(fmaxf((-1.0f - position(bin, 0)) / step - 2.0f, 0.0f), samples));
+    const int first =
+        static_cast<int>(fminf(fmaxf((-1.0f - position(bin, 0)) / step - 2.0f, 0.0f), samples));
     return make_int2(first, first + min(samples - first, 2 * size + 8));
   }
 
@@ -102,7 +91,8 @@ __device__ Tap makeTap(const Axis& axis, int bin, int tap, int tapsPerBin) {
   float weight = 0.0f;
   for (int i = 0; i < axis.samples; ++i) {
     const Sample sample = axis.at(bin, i);
-    weight += (sample.low == index ? sample.lowWeight : 0.0f) + (sample.high == index ? sample.highWeight : 0.0f);
+    weight += (sample.low == index ? sample.lowWeight : 0.0f) +
+              (sample.high == index ? sample.highWeight : 0.0f);
   }
   return {min(index, axis.size - 1), weight};
 }
@@ -114,9 +104,11 @@ struct SmallDivisor {
   __device__ int quotient(int value) const { return static_cast<int>((value + 0.5f) * inverse); }
 };
 
-// The weighted sum of a bin's taps, for a group of channels. All of a chunk's loads start before any is used.
+// The weighted sum of a bin's taps, for a group of channels. All of a chunk's loads start before
+// any is used.
 template <typename Load>
-__device__ __forceinline__ float4 sumTaps(const TapChunk* table, int bin, int chunksPerBin, Load load) {
+__device__ __forceinline__ float4 sumTaps(const TapChunk* table, int bin, int chunksPerBin,
+                                          Load load) {
   float sums[kGroup] = {};
   int c = bin * chunksPerBin;
   const int end = c + chunksPerBin;
@@ -131,7 +123,8 @@ __device__ __forceinline__ float4 sumTaps(const TapChunk* table, int bin, int ch
 #pragma unroll
     for (int t = 0; t < kChunk; ++t) {
 #pragma unroll
-      for (int k = 0; k < kGroup; ++k) sums[k] += chunk.taps[t].weight * static_cast<float>(loaded[t].values[k]);
+      for (int k = 0; k < kGroup; ++k)
+        sums[k] += chunk.taps[t].weight * static_cast<float>(loaded[t].values[k]);
     }
   } while (++c < end);
   return make_float4(sums[0], sums[1], sums[2], sums[3]);
@@ -153,11 +146,7 @@ struct Slab {
   unsigned cells;  // and of the output
 
   __device__ void store(int channel, int cell, float value) const {
-#if ROI_STREAM
     if (channel < channels) __stcs(output + (channel * cells + cell), static_cast<T>(value));
-#else
-    if (channel < channels) output[channel * cells + cell] = static_cast<T>(value);
-#endif
   }
 
   // Channels past the end read the last one again; their results are dropped.
@@ -168,8 +157,8 @@ struct Slab {
   }
 };
 
-// The taps of a box. A strip is one output row's vertical sums at the columns that matter: every column that the
-// box spans (dense), or one for each column tap where that is fewer.
+// The taps of a box. A strip is one output row's vertical sums at the columns that matter: every
+// column that the box spans (dense), or one for each column tap where that is fewer.
 struct Tables {
   const TapChunk* columns;  // index: a place in a strip
   const TapChunk* rows;     // index: the offset of a row in the map
@@ -182,7 +171,8 @@ __device__ Tables makeTables(const Axis& y, const Axis& x, int2 taps, int2 chunk
   __shared__ TapChunk storage[kMaxTaps / kChunk];
   __shared__ int mapColumns[kMaxTaps];
   const Sample left = x.at(0, 0), right = x.at(x.bins - 1, x.samples - 1);
-  const int firstColumn = min(left.low, right.low), span = max(left.high, right.high) - firstColumn + 1;
+  const int firstColumn = min(left.low, right.low),
+            span = max(left.high, right.high) - firstColumn + 1;
   const int columnTaps = x.bins * chunks.x * kChunk, rowTaps = y.bins * chunks.y * kChunk;
   for (int i = threadIdx.x; i < columnTaps + rowTaps; i += kThreads) {
     const bool isColumn = i < columnTaps;
@@ -206,7 +196,8 @@ __device__ Tables makeTables(const Axis& y, const Axis& x, int2 taps, int2 chunk
 }
 
 template <typename T>
-__device__ void poolSeparably(const Slab<T>& slab, const Tables& tables, int outputHeight, int outputWidth) {
+__device__ void poolSeparably(const Slab<T>& slab, const Tables& tables, int outputHeight,
+                              int outputWidth) {
   __shared__ float4 strips[kStripSpace];
   const int length = tables.stripLength, groupCount = (slab.channels + kGroup - 1) / kGroup;
   const SmallDivisor byLength(length), byWidth(outputWidth);
@@ -224,24 +215,28 @@ __device__ void poolSeparably(const Slab<T>& slab, const Tables& tables, int out
         const T *a = slab.at(channel, column), *b = slab.at(channel + 1, column);
         const T *c = slab.at(channel + 2, column), *d = slab.at(channel + 3, column);
         const auto load = [&](unsigned offset) {
-          return Group<T>{{__ldg(a + offset), __ldg(b + offset), __ldg(c + offset), __ldg(d + offset)}};
+          return Group<T>{
+              {__ldg(a + offset), __ldg(b + offset), __ldg(c + offset), __ldg(d + offset)}};
         };
 #pragma unroll 1
         for (int row = 0; row < rows; ++row) {
-          strips[row * pitch + i] = sumTaps(tables.rows, firstRow + row, tables.chunksPerBin.y, load);
+          strips[row * pitch + i] =
+              sumTaps(tables.rows, firstRow + row, tables.chunksPerBin.y, load);
         }
       }
       __syncthreads();
       const int cells = rows * outputWidth;
       const SmallDivisor byCells(cells);
       for (int i = threadIdx.x; i < groups * cells; i += kThreads) {
-        const int group = byCells.quotient(i), cell = i - group * cells, row = byWidth.quotient(cell);
+        const int group = byCells.quotient(i), cell = i - group * cells,
+                  row = byWidth.quotient(cell);
         const float4* strip = strips + row * pitch + group * length;
         const auto load = [&](int place) {
           const float4 sums = strip[place];
           return Group<float>{{sums.x, sums.y, sums.z, sums.w}};
         };
-        const float4 sum = sumTaps(tables.columns, cell - row * outputWidth, tables.chunksPerBin.x, load);
+        const float4 sum =
+            sumTaps(tables.columns, cell - row * outputWidth, tables.chunksPerBin.x, load);
         const int channel = (firstGroup + group) * kGroup, place = firstRow * outputWidth + cell;
         slab.store(channel, place, sum.x);
         slab.store(channel + 1, place, sum.y);
@@ -254,7 +249,8 @@ __device__ void poolSeparably(const Slab<T>& slab, const Tables& tables, int out
 
 // Sample by sample: for max mode, which is not separable, and for boxes whose tables are too long.
 template <typename T>
-__device__ __noinline__ void poolDirectly(const Slab<T> slab, const Axis y, const Axis x, bool maxMode) {
+__device__ __noinline__ void poolDirectly(const Slab<T> slab, const Axis y, const Axis x,
+                                          bool maxMode) {
   const int groups = (slab.channels + kGroup - 1) / kGroup;
   for (int i = threadIdx.x; i < groups * slab.cells; i += kThreads) {
     const int first = i / slab.cells * kGroup, cell = i % slab.cells;
@@ -269,12 +265,14 @@ __device__ __noinline__ void poolDirectly(const Slab<T> slab, const Axis y, cons
         const Sample u = x.at(column, sx);
 #pragma unroll
         for (int k = 0; k < kGroup; ++k) {
-          const T *top = slab.at(first + k, v.low * x.size), *bottom = slab.at(first + k, v.high * x.size);
+          const T *top = slab.at(first + k, v.low * x.size),
+                  *bottom = slab.at(first + k, v.high * x.size);
           const float a = v.lowWeight * u.lowWeight * static_cast<float>(top[u.low]);
           const float b = v.lowWeight * u.highWeight * static_cast<float>(top[u.high]);
           const float c = v.highWeight * u.lowWeight * static_cast<float>(bottom[u.low]);
           const float d = v.highWeight * u.highWeight * static_cast<float>(bottom[u.high]);
-          results[k] = maxMode ? fmaxf(results[k], fmaxf(fmaxf(a, b), fmaxf(c, d))) : results[k] + (a + b + c + d);
+          results[k] = maxMode ? fmaxf(results[k], fmaxf(fmaxf(a, b), fmaxf(c, d)))
+                               : results[k] + (a + b + c + d);
         }
       }
     }
@@ -290,7 +288,8 @@ __device__ int levelOf(const RoiAlignArgs& args, float4 box) {
   const float area = (box.z - box.x + args.areaOffset) * (box.w - box.y + args.areaOffset);
   int level = -1;
 #pragma unroll
-  for (int i = 0; i < kMaxPyramidLevels; ++i) level += i < args.levelCount && area >= args.levels[i].minArea;
+  for (int i = 0; i < kMaxPyramidLevels; ++i)
+    level += i < args.levelCount && area >= args.levels[i].minArea;
   return level;
 }
 
@@ -301,7 +300,7 @@ __device__ int64_t imageOf(const RoiAlignArgs& args, int row) {
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, ROI_BLOCKS)
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     roiAlignKernel(const __grid_constant__ RoiAlignArgs args, int slabChannels) {
   const int row = blockIdx.x, firstChannel = blockIdx.y * slabChannels;
   const float4 box = args.rois[row];
@@ -315,12 +314,14 @@ __global__ void __launch_bounds__(kThreads, ROI_BLOCKS)
   slab.channels = min(slabChannels, args.channels - firstChannel);
   slab.plane = level.height * level.width;
   slab.cells = y.bins * x.bins;
-  slab.output = static_cast<T*>(args.output) + (int64_t{row} * args.channels + firstChannel) * slab.cells;
+  slab.output =
+      static_cast<T*>(args.output) + (int64_t{row} * args.channels + firstChannel) * slab.cells;
 
   const bool finite = isfinite(box.x) && isfinite(box.y) && isfinite(box.z) && isfinite(box.w);
   const bool hasMap = levelIndex >= 0 && image >= 0 && image < args.images && slab.plane > 0;
   if (!(args.rois.used(row) && finite && hasMap && y.samples > 0 && x.samples > 0)) {
-    for (int i = threadIdx.x; i < slab.channels * slab.cells; i += kThreads) slab.output[i] = static_cast<T>(0.0f);
+    for (int i = threadIdx.x; i < slab.channels * slab.cells; i += kThreads)
+      slab.output[i] = static_cast<T>(0.0f);
     return;
   }
   slab.map = static_cast<const T*>(level.map) + (image * args.channels + firstChannel) * slab.plane;
@@ -340,8 +341,10 @@ cudaError_t pyramidRoiAlign(const RoiAlignArgs& args, cudaStream_t stream) {
   if (args.rois.rows == 0 || args.channels == 0) return cudaSuccess;
   const auto slabsOf = [&](int channels) { return (args.channels - 1) / channels + 1; };
   // Wide slabs spread the cost of the tables; narrow ones fill the GPU when boxes are few.
-  int slabChannels = kMaxSlab;
-  while (slabChannels > kGroup && int64_t{args.rois.rows} * slabsOf(slabChannels) < kEnoughBlocks) slabChannels /= 2;
+  int slabChannels =
+      args.samplingRatio ? kMaxSlab : kMaxSlab / 2;  // adaptive boxes differ more in cost
+  while (slabChannels > kGroup && int64_t{args.rois.rows} * slabsOf(slabChannels) < kEnoughBlocks)
+    slabChannels /= 2;
   const dim3 grid(args.rois.rows, slabsOf(slabChannels));
   const auto kernel = args.half ? roiAlignKernel<__half> : roiAlignKernel<float>;
   kernel<<<grid, kThreads, 0, stream>>>(args, slabChannels);

@@ -9,8 +9,8 @@
 namespace onnx2trt_plugins {
 
 struct Rois {
-  const void* corners;   // [rows, 4] as x1, y1, x2, y2
-  bool half;             // fp16 rather than fp32
+  const void* corners;  // [rows, 4] as x1, y1, x2, y2
+  bool half;            // fp16 rather than fp32
   int32_t rows;
   const int32_t* count;  // on the device: rows from here on are unused. Null when all are used.
 

@@ -25,9 +25,10 @@ struct HeatmapKeypoints : Op {
   void run(Call const& c) const override {
     Tensor const& maps = c.in[0];
     require(maps.size(2) > 0 && maps.size(2) <= 1 << 24, "a heatmap must have 1 to 2^24 elements");
-    checkCuda(heatmapKeypoints({maps.data, maps.dim32(1), maps.dim32(2), maps.dim32(3), pytorchHalfPixel, maps.isHalf(),
-                                readRois(c, 1, maps.dim(0), false), c.out[0].data, c.out[1].data},
-                               c.stream));
+    checkCuda(heatmapKeypoints(
+        {maps.data, maps.dim32(1), maps.dim32(2), maps.dim32(3), pytorchHalfPixel, maps.isHalf(),
+         readRois(c, 1, maps.dim(0), false), c.out[0].data, c.out[1].data},
+        c.stream));
   }
 };
 

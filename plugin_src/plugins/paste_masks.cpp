@@ -16,7 +16,9 @@ struct PasteMasks : Op {
     f.optional("counted", counted);
   }
 
-  void check() const override { require(padding >= 0 && padding <= 1024, "padding must be 0 to 1024"); }
+  void check() const override {
+    require(padding >= 0 && padding <= 1024, "padding must be 0 to 1024");
+  }
 
   void signature(Signature& s) const override {
     s.input("masks", kFloats, 4);
@@ -35,8 +37,9 @@ struct PasteMasks : Op {
     Tensor const &masks = c.in[0], &pasted = c.out[0];
     require(masks.size(2) > 0 && masks.size(2) <= 1 << 24, "a mask must have 1 to 2^24 elements");
     require(pasted.size(2) <= 1 << 30, "the image has more than 2^30 pixels");
-    checkCuda(pasteMasks({masks.data, masks.dim32(1), masks.dim32(2), masks.dim32(3), padding, pytorchHalfPixel, masks.isHalf(),
-                          readRois(c, 1, masks.dim(0), counted), pasted.dim32(2), pasted.dim32(3), pasted.data},
+    checkCuda(pasteMasks({masks.data, masks.dim32(1), masks.dim32(2), masks.dim32(3), padding,
+                          pytorchHalfPixel, masks.isHalf(), readRois(c, 1, masks.dim(0), counted),
+                          pasted.dim32(2), pasted.dim32(3), pasted.data},
                          c.stream));
   }
 };

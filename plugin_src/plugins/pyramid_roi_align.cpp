@@ -33,14 +33,16 @@ struct PyramidRoiAlign : Op {
   void check() const override {
     require(levels() >= 1 && levels() <= kMaxPyramidLevels, "spatial_scales must have 1 to ",
             kMaxPyramidLevels, " values");
-    for (float scale : spatialScales) require(std::isfinite(scale), "spatial_scales must be finite");
+    for (float scale : spatialScales)
+      require(std::isfinite(scale), "spatial_scales must be finite");
     require(minAreas.size() == spatialScales.size() || (minAreas.empty() && levels() == 1),
             "min_areas must have a value for each map");
     require(std::is_sorted(minAreas.begin(), minAreas.end()), "min_areas must ascend");
-    require(std::min(outputHeight, outputWidth) >= 1 && std::max(outputHeight, outputWidth) <= kMaxBins,
-            "output_height and output_width must be 1 to ", kMaxBins);
-    require(samplingRatio >= 0 && samplingRatio <= kMaxSamplingRatio, "sampling_ratio must be 0 to ",
-            kMaxSamplingRatio);
+    require(
+        std::min(outputHeight, outputWidth) >= 1 && std::max(outputHeight, outputWidth) <= kMaxBins,
+        "output_height and output_width must be 1 to ", kMaxBins);
+    require(samplingRatio >= 0 && samplingRatio <= kMaxSamplingRatio,
+            "sampling_ratio must be 0 to ", kMaxSamplingRatio);
     require(mode == "avg" || mode == "max", "mode must be avg or max, not ", mode);
   }
 
@@ -68,7 +70,8 @@ struct PyramidRoiAlign : Op {
     for (int level = 0; level < levels(); ++level) {
       Tensor const& map = c.in[1 + level];
       map.expect("map", {args.images, args.channels, -1, -1});
-      require(std::max(map.dim(2), map.dim(3)) <= kMaxMapSide, "a side of a map is over ", kMaxMapSide);
+      require(std::max(map.dim(2), map.dim(3)) <= kMaxMapSide, "a side of a map is over ",
+              kMaxMapSide);
       toInt(map.size(2), "the size of one channel of a map");
       args.levels[level] = {map.data, map.dim32(2), map.dim32(3), spatialScales[level],
                             args.chooseLevel ? minAreas[level] : 0.0f};

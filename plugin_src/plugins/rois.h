@@ -11,7 +11,8 @@ inline Rois readRois(Call const& c, int input, int64_t rows, bool counted) {
   Tensor const& boxes = c.in[input];
   boxes.expect("boxes", {rows, 4});
   require(!counted || c.in.back().size() == 1, "count must have one element");
-  return {boxes.data, boxes.isHalf(), boxes.dim32(0), counted ? c.in.back().as<int32_t>() : nullptr};
+  return {boxes.data, boxes.isHalf(), boxes.dim32(0),
+          counted ? c.in.back().as<int32_t>() : nullptr};
 }
 
 }  // namespace onnx2trt_plugins

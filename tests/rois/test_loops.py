@@ -127,6 +127,18 @@ def test_a_limit_on_the_size_of_a_box_is_noticed(op):
     assert "Loop" in ops(result) and "proof failed" in finding.reason
 
 
+@pytest.mark.parametrize("op", SAMPLES)
+def test_a_limit_on_the_number_of_boxes_is_noticed(op):
+    model = load(loop_of(op))
+    (loop,) = [node for node in model.graph.nodes if node.op == "Loop"]
+    limited, limit = gs.Variable("limited"), gs.Constant("limit", np.array(50))
+    model.graph.nodes.insert(-1, gs.Node("Min", "", {}, [loop.inputs[0], limit], [limited]))
+    g.set_input(loop, 0, limited)
+    g.tidy(model.graph)
+    result, (finding,) = rewritten(model.to_proto(), *RULES)
+    assert "Loop" in ops(result) and "once for each box" in finding.reason
+
+
 def followed_by(op, *others):
     model = onnx.ModelProto.FromString(loop_of("PasteMasks").SerializeToString())
     output = model.graph.output[0]

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
 from onnx2trt_plugins.errors import Declined
-from onnx2trt_plugins.model import export
 from onnx2trt_plugins.model import graph as g
-from onnx2trt_plugins.model.evaluate import fill_value
 from onnx2trt_plugins.model.facts import Source
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.rewrite.context import Context
-from onnx2trt_plugins.rewrite.rois.region import MOVING, SIZING, UNBOUNDED, Region, unexpected
+from onnx2trt_plugins.rewrite.rois.region import (
+    MOVING,
+    SIZING,
+    Region,
+    size_of,
+    unexpected,
+)
 
 _ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Min", "Max", "ReduceMin", "ReduceMax"})
 _COMMON = MOVING | SIZING | _ARITHMETIC | {"Loop", "Resize", "Pad", "Clip", "Equal", "Where"}
 _LARGEST_INTEGER = 16000
-_LONGEST_SHAPE = 8
 
 
 def resizing_loops(ctx: Context, mode: str) -> Iterator[tuple[Node, Node]]:
@@ -59,27 +62,36 @@ def account(region: Region, what: str, ops: Collection[str], floats: Collection[
     Returns a length past all of its integers. Any of them may be a limit, which only a proof with
     a box that long would reach.
     """
-    nodes = list(region.all_nodes())
-    for node in nodes:
+    for node in region.all_nodes():
         if not g.is_standard(node, *_COMMON, *ops):
             raise unexpected(node, what)
-    values = [constant.values for constant in export.constants(nodes)]
-    values += [fill_value(node) for node in nodes if node.op == "ConstantOfShape"]
-    for value in values:
+        if node.op == "Loop" and not _runs_once_a_box(region, node):
+            raise Declined("the Loop does not run once for each box")
+    for value in region.constants():
         if value.dtype.kind == "f" and not np.isin(value, list(floats)).all():
             raise Declined(
                 f"the constant {np.array2string(value, threshold=4)} is no part of {what}"
             )
-    integers = [
-        v.ravel().tolist() for v in values if v.dtype.kind == "i" and v.size <= _LONGEST_SHAPE
-    ]
-    integers += [region.facts[tensor].elements() for tensor in region.sizes]
-    finite = [
-        abs(n) for part in integers for n in part if isinstance(n, int) and abs(n) < UNBOUNDED
-    ]
-    if max(finite, default=0) > _LARGEST_INTEGER:
-        raise Declined(f"the constant {max(finite)} is no part of {what}")
-    return max(finite, default=0) + 9
+    if region.largest_size > _LARGEST_INTEGER:
+        raise Declined(f"the constant {region.largest_size} is no part of {what}")
+    return region.largest_size + 9
+
+
+def _runs_once_a_box(region: Region, loop: Node) -> bool:
+    facts, trips = region.facts, g.optional_input(loop, 0)
+    rows = [list((facts[tensor].shape or ())[:1]) for tensor in region.data]
+    return trips is not None and facts[trips].elements() in rows
+
+
+def batches(region: Region, groups: Sequence[Sequence[Sequence[float]]]) -> Iterator[np.ndarray]:
+    """Each group of boxes for a proof; or all of them, as many at a time as the model fixes."""
+    rows = size_of(region.facts, region.data[0], 0, 0)
+    if not rows:
+        yield from (np.reshape(group, (-1, 4)) for group in groups)
+        return
+    boxes = np.array([box for group in groups for box in group])
+    for start in range(0, len(boxes), rows):
+        yield np.resize(boxes[start:], (rows, 4))
 
 
 def absorb(tensor: Tensor, op: str, ctx: Context) -> Node | None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
 from onnx2trt_plugins.errors import Declined
+from onnx2trt_plugins.model import export
 from onnx2trt_plugins.model import graph as g
-from onnx2trt_plugins.model.evaluate import MOVES
+from onnx2trt_plugins.model.evaluate import MOVES, fill_value
 from onnx2trt_plugins.model.fact import Dim
 from onnx2trt_plugins.model.facts import Facts, Source
 from onnx2trt_plugins.model.graph import Node, Tensor
@@ -20,6 +22,7 @@ MOVING = PASSING | {"Concat", "GatherND", "GatherElements", "ScatterND", "Scatte
 SIZING = frozenset({"Shape", "Size", "ConstantOfShape", "Range", "OneHot"})
 UNBOUNDED = 2**31 - 1
 """Exporters write this, or more, for "to the end"."""
+_MAX_RANK = 8
 
 
 def origin(tensor: Tensor, until: Callable[[Tensor], bool] = lambda _: False) -> Tensor:
@@ -79,6 +82,25 @@ class Region:
             yield node
             for inner in g.subgraphs(node):
                 yield from g.all_nodes(inner)
+
+    def constants(self) -> list[np.ndarray]:
+        nodes = list(self.all_nodes())
+        fills = [fill_value(node) for node in nodes if node.op == "ConstantOfShape"]
+        return [constant.values for constant in export.constants(nodes)] + fills
+
+    @cached_property
+    def largest_size(self) -> int:
+        """Of all numbers in the region that could be a size or a limit on one."""
+        values = self.constants()
+        lists = [v.ravel().tolist() for v in values if v.dtype.kind == "i" and v.size <= _MAX_RANK]
+        lists += [v.shape for v in values] + [self.facts[t].elements() for t in self.sizes]
+        sizes = (abs(n) for numbers in lists for n in numbers if isinstance(n, int))
+        return max((size for size in sizes if size < UNBOUNDED), default=0)
+
+    def size_for(self, tensor: Tensor, axis: int, wanted: int) -> int:
+        """The size that a proof wants, unless the region may hold the model's own as a constant."""
+        own = size_of(self.facts, tensor, axis, wanted)
+        return own if own <= self.largest_size else wanted
 
     def case(self, arrays: Sequence[np.ndarray], sizes: Mapping[Dim, int] | None = None) -> Case:
         """Feeds for a proof: an array for each of `data`, and the sizes that go with them."""

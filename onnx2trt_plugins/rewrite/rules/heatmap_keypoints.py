@@ -70,8 +70,7 @@ def _cases(region: Region, longest: int) -> Iterator[Case]:
     shape = [size_of(region.facts, heatmaps, axis, n) for axis, n in ((1, 2), (2, 9), (3, 8))]
     boxes = [[3.7, 5.2, 29.6, 69.9], [-4.5, 2, 7.5, 9], [5, 6, 5.4, 19.2], [9, 8, 21.3, 2]]
     boxes += [[1, 2, longest, 3.5], [2, 1, 3.1, longest]]
-    rows = size_of(region.facts, heatmaps, 0, len(boxes))
-    for count in dict.fromkeys((len(boxes), rows, 0)):
-        values = rng.standard_normal((count, *shape), np.float32)
+    for batch in loops.batches(region, [boxes, []]):
+        values = rng.standard_normal((len(batch), *shape), np.float32)
         values[:1, :1] = 0
-        yield region.case([values, np.resize(boxes, (count, 4))])
+        yield region.case([values, batch])

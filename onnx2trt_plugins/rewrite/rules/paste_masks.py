@@ -89,24 +89,26 @@ def _cases(region: Region, size: list[Dim], longest: int) -> Iterator[Case]:
     rng, masks = np.random.default_rng(0), region.data[0]
     mask_shape = [size_of(region.facts, masks, axis, n) for axis, n in ((1, 1), (2, 6), (3, 7))]
 
-    def case(boxes: list[list[float]], image: list[int]) -> Case:
-        values = rng.standard_normal((len(boxes), *mask_shape), np.float32)
-        arrays = [values, np.reshape(boxes, (-1, 4))]
-        return region.case(arrays, dict(zip(size, image, strict=True)))
+    def cases(wanted: tuple[int, int], *groups: list[list[float]]) -> Iterator[Case]:
+        image = dict(zip(size, sides(*wanted), strict=True))
+        for boxes in loops.batches(region, groups):
+            values = rng.standard_normal((len(boxes), *mask_shape), np.float32)
+            yield region.case([values, boxes], image)
 
-    def sides(*chosen: int) -> list[int]:
-        pairs = zip(size, chosen[:1] * 2 if size[0] == size[1] else chosen, strict=True)
+    def sides(*wanted: int) -> list[int]:
+        pairs = zip(size, [max(wanted)] * 2 if size[0] == size[1] else wanted, strict=True)
         return [dim if isinstance(dim, int) else side for dim, side in pairs]
 
     h, w = sides(41, 53)
-    yield case([[3.7, 5.2, 9.6, 39.9], [-4.6, -0.7, w - 1, h - 1], [2, -7.5, w, h + 6]], [h, w])
-    yield case([[6, 2, 6.9, 8], [1, 4, 9, 4], [w - 3, h - 1, w + 8, h]], [h, w])
-    yield case([[8, 3, 5, 9], [2, 9, 8, 8]], [h, w])
-    yield case([[0, 1, longest, 3]], sides(5, longest))
-    yield case([[1, 0, 3, longest]], sides(longest, 5))
-    yield case([], [h, w])
-    if (rows := size_of(region.facts, masks, 0, 0)) > 0:
-        yield case(np.resize([3.7, 5.2, 9.6, 39.9, -4, 0, w, h], (rows, 4)).tolist(), [h, w])
+    yield from cases(
+        (h, w),
+        [[3.7, 5.2, 9.6, 39.9], [-4.6, -0.7, w - 1, h - 1], [2, -7.5, w, h + 6]],
+        [[6, 2, 6.9, 8], [1, 4, 9, 4], [w - 3, h - 1, w + 8, h]],
+        [[8, 3, 5, 9], [2, 9, 8, 8]],
+        [],
+    )
+    yield from cases((5, longest), [[0, 1, longest, 3]])
+    yield from cases((longest, 5), [[1, 0, 3, longest]])
 
 
 def _give_raw_masks(ctx: Context) -> None:

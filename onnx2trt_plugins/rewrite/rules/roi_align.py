@@ -134,8 +134,8 @@ def _replace_pooler(edit: Edit, aligns: Sequence[Node], tests: Sequence[levels.T
     data = [*area.boxes, *maps] + [batch] * (batch is not None)
     pooler.account(facts, Region(facts, data, [old]), area, tests)
     region = Region(facts, data, [old, new])
-    proof = _PoolerProof(region, op, area, _tolerance(edit.dtype(maps[0])))
-    edit.replace([old], [new], inputs=region.inputs, cases=proof.cases(), compare=proof.compare)
+    cases, compare = _cases_of_pooler(region, op, area.boxes), _tolerance(edit.dtype(maps[0]))
+    edit.replace([old], [new], inputs=region.inputs, cases=cases, compare=compare)
 
 
 def _pyramid(aligns: Sequence[Node], areas: Sequence[float], offset: float) -> PyramidRoiAlign:
@@ -153,60 +153,42 @@ def _pyramid(aligns: Sequence[Node], areas: Sequence[float], offset: float) -> P
     )
 
 
-class _PoolerProof:
-    """Tries few boxes and channels, and the model's own numbers only if its nodes insist."""
+def _cases_of_pooler(
+    region: Region, op: PyramidRoiAlign, tables: Sequence[Tensor]
+) -> Iterator[Case]:
+    """Small maps and, unless the nodes hold the model's own numbers, few boxes and channels."""
+    rng, facts = np.random.default_rng(0), region.facts
+    channels = region.size_for(region.data[len(tables)], 1, 3)
 
-    def __init__(
-        self, region: Region, op: PyramidRoiAlign, area: levels.Area, compare: Compare
-    ) -> None:
-        self.region, self.op, self.area, self._compare = region, op, area, compare
-        self.rng = np.random.default_rng(0)
-        self.compared = 0
-
-    def compare(self, expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> str | None:
-        self.compared += 1
-        return self._compare(expected, actual)
-
-    def cases(self) -> Iterator[Case]:
-        facts, tables = self.region.facts, self.area.boxes
-        boxes = self._boxes()
-        few = [len(part) for part in np.array_split(boxes, len(tables))]
-        own = [size_of(facts, table, 0, rows) for table, rows in zip(tables, few, strict=True)]
-        own_channels = size_of(facts, self.region.data[len(tables)], 1, 3)
-        for rows, channels in ((few, 3), (few, own_channels), (own, own_channels)):
-            for start in range(0, len(boxes), max(sum(rows), 1)):
-                yield self._case(boxes[start:], rows, channels)
-            if self.compared:
-                break
-        if rows is few:
-            # Alone, since a runtime may refuse one of them: an inverted box, and none at all.
-            yield self._case(np.array([[9, 2, 3, 8], [1, 2, 9, 7]]), [2] * len(rows), channels)
-            yield self._case(boxes, [0] * len(rows), channels)
-
-    def _boxes(self) -> np.ndarray:
-        """At each level's least area and the float below; of other shapes close by; and empty."""
-        offset, rng = np.float32(self.op.area_offset), self.rng
-        boxes = [np.zeros(4)]
-        for least in np.array([area for area in self.op.min_areas if area > 1e-6], np.float32):
-            side = np.float32(2 ** round(math.log2(least) / 2))  # multiplies exactly
-            for area in (least, np.nextafter(least, np.float32(0))):
-                boxes.append(np.array([0, 0, side - offset, area / side - offset]))
-            for area in (least * 0.999, least * 1.001):
-                size = np.sqrt(area) * rng.uniform(1.2, 2) ** rng.permutation([1, -1])
-                start = rng.uniform(-0.1, 0.3, 2) * size
-                boxes.append(np.concatenate([start, start + size - offset]))
-        return rng.permutation(np.array(boxes, np.float32))
-
-    def _case(self, boxes: np.ndarray, rows: Sequence[int], channels: int) -> Case:
-        facts, data, rng = self.region.facts, self.region.data, self.rng
+    def case(boxes: np.ndarray, rows: Sequence[int]) -> Case:
         images = rng.integers(0, 2, (sum(rows), 1))
-        table = np.concatenate([images, np.resize(boxes, (sum(rows), 4))], 1)
-        parts = np.split(table, np.cumsum(rows)[:-1])
-        arrays = [part[:, -size_of(facts, t, 1, 4) :] for part, t in zip(parts, data, strict=False)]
-        arrays += [
-            rng.standard_normal((2, channels, 8 + level, 11), np.float32)
-            for level in range(len(self.op.spatial_scales))
-        ]
-        if len(arrays) < len(data):
-            arrays.append(images if facts[data[-1]].rank == 2 else images[:, 0])
-        return self.region.case(arrays)
+        rois = np.concatenate([images, np.resize(boxes, (sum(rows), 4))], 1)
+        parts = zip(np.split(rois, np.cumsum(rows)[:-1]), tables, strict=True)
+        arrays = [part[:, -size_of(facts, table, 1, 4) :] for part, table in parts]
+        for level in range(len(op.spatial_scales)):
+            arrays.append(rng.standard_normal((2, channels, 8 + level, 11), np.float32))
+        if len(arrays) < len(region.data):
+            arrays.append(images if facts[region.data[-1]].rank == 2 else images[:, 0])
+        return region.case(arrays)
+
+    boxes = _boxes_at_boundaries(op, rng)
+    # The last two stand alone, since a runtime may refuse them: an inverted box, and none.
+    for group in (boxes, np.array([[9, 2, 3, 8], [1, 2, 9, 7]]), boxes[:0]):
+        shares = zip(tables, np.array_split(group, len(tables)), strict=True)
+        rows = [region.size_for(table, 0, len(share)) for table, share in shares]
+        for start in range(0, len(group), sum(rows)) if sum(rows) else [0]:
+            yield case(group[start:], rows)
+
+
+def _boxes_at_boundaries(op: PyramidRoiAlign, rng: np.random.Generator) -> np.ndarray:
+    """At each level's least area and the float below; of other shapes nearby; and an empty box."""
+    offset, boxes = np.float32(op.area_offset), [np.zeros(4)]
+    for least in np.array([area for area in op.min_areas if area > 1e-6], np.float32):
+        side = np.float32(2 ** round(math.log2(least) / 2))  # multiplies exactly
+        for area in (least, np.nextafter(least, np.float32(0))):
+            boxes.append(np.array([0, 0, side - offset, area / side - offset]))
+        for area in (least * 0.999, least * 1.001):
+            size = np.sqrt(area) * rng.uniform(1.2, 2) ** rng.permutation([1, -1])
+            start = rng.uniform(-0.1, 0.3, 2) * size
+            boxes.append(np.concatenate([start, start + size - offset]))
+    return rng.permutation(np.array(boxes, np.float32))
