@@ -23,20 +23,36 @@ __device__ inline void waitForPreviousKernel() {
 #endif
 }
 
+// Whether the code that this GPU runs for `kernel` has the features of compute capability 9.0.
+// The GPU's own does not tell: it may run PTX that was compiled for an older one.
+template <typename Kernel>
+bool compiledFor90(Kernel* kernel) {
+  cudaFuncAttributes compiled;
+  return cudaFuncGetAttributes(&compiled, kernel) == cudaSuccess && compiled.ptxVersion >= 90;
+}
+
 // Hides the launch latency of `kernel`, which must call waitForPreviousKernel before it touches
 // global memory. An ordinary launch before compute capability 9.0, and before CUDA 12.3, whose
 // graphs cannot hold such a dependency.
 template <typename... Parameters, typename... Arguments>
 cudaError_t launchEarly(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t sharedBytes,
                         cudaStream_t stream, Arguments const&... arguments) {
-  // What the kernel was compiled for decides: older PTX lacks the wait, also on a newer GPU.
-  cudaFuncAttributes compiled;
-  if (cudaError_t const error = cudaFuncGetAttributes(&compiled, kernel)) return error;
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;
-  unsigned const attributes = CUDART_VERSION >= 12030 && compiled.ptxVersion >= 90;
+  unsigned const attributes = CUDART_VERSION >= 12030 && compiledFor90(kernel);
   cudaLaunchConfig_t const config{grid, block, sharedBytes, stream, &early, attributes};
+  return cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+// A grid that is one cluster. More than one block needs compiledFor90(kernel).
+template <typename... Parameters, typename... Arguments>
+cudaError_t launchCluster(void (*kernel)(Parameters...), unsigned blocks, unsigned threads,
+                          cudaStream_t stream, Arguments const&... arguments) {
+  cudaLaunchAttribute cluster{};
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {blocks, 1, 1};
+  cudaLaunchConfig_t const config{blocks, threads, 0, stream, &cluster, blocks > 1};
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 

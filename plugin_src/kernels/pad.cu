@@ -1,4 +1,5 @@
-// Both kernels walk the output, so every store is aligned and whole whatever the amounts are.
+// A warp takes a stretch of the output, so its stores are aligned whatever the amounts are. Its
+// lanes first find the input row of each row in the stretch; the outer axes then cost nothing more.
 #include "kernels/pad.h"
 
 #include <algorithm>
@@ -13,10 +14,10 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * 32;
 constexpr int kChunksPerThread = 4;
-constexpr int kElementsPerThread = 4;
+constexpr int kElementsPerThread = 8;
 constexpr int kEdgesPerThread = 2;
-constexpr int64_t kShortRowBytes = 64;  // shorter rows leave too few whole chunks
-constexpr int64_t kFewElements = 1 << 18;  // too few chunks to fill the GPU
+constexpr int64_t kShortRowBytes = 128;  // shorter rows leave too few whole chunks
+constexpr int64_t kFewElements = 1 << 18;  // about as many as a large GPU has threads
 
 template <typename T, typename Index>
 struct Tensors {
@@ -25,38 +26,45 @@ struct Tensors {
   const T* valueOnDevice;
   T valueOnHost;
   Index elements;
-  Index lead;                   // output elements between the last 16-byte boundary and the first
+  Index lead;                   // elements from the 16-byte boundary before the output to its start
   Index firstSafe, safeStarts;  // input offsets whose unaligned chunk is read without overrun
 
   __device__ T value() const { return valueOnDevice ? __ldg(valueOnDevice) : valueOnHost; }
+
+  __device__ T read(Index rowStart, Index offset, T fill) const {
+    const bool filled = rowStart == kFill<Index> || offset == kFill<Index>;
+    return filled ? fill : __ldg(input + (rowStart + offset));
+  }
 };
 
-// Reads the values of N output elements; those past the end get the fill value.
 template <int N, typename T, typename Index>
-__device__ void gather(const Tensors<T, Index>& tensors, const PadLayout<Index>& layout,
-                       const Index (&elements)[N], T fill, T (&values)[N]) {
-  typename PadLayout<Index>::Source sources[N];
-  layout.locate(elements, sources);
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    const bool copied = elements[i] < tensors.elements && sources[i].offset != layout.kFill;
-    values[i] = copied ? __ldg(tensors.input + sources[i].offset) : fill;
-  }
-}
-
-template <typename T, typename Index>
 __global__ void __launch_bounds__(kThreads)
     padElements(Tensors<T, Index> tensors, const __grid_constant__ PadLayout<Index> layout) {
-  Index elements[kElementsPerThread];
-  T values[kElementsPerThread];
-#pragma unroll
-  for (int i = 0; i < kElementsPerThread; ++i) {
-    elements[i] = (Index{blockIdx.x} * kElementsPerThread + i) * kThreads + threadIdx.x;
+  __shared__ Index rowStarts[kWarps][32 * N];
+  const uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const Index start = (Index{blockIdx.x} * kWarps + warp) * 32 * N;
+  const Index end = min(start + 32 * N, tensors.elements);
+  const Index firstRow = layout.rowLength.divide(start);
+  const T fill = tensors.value();
+  const AxisMap<Index> map = layout.rowMap();
+  if constexpr (N > 1) {
+    const Index lastRow = layout.rowLength.divide(end - 1);
+    for (Index row = firstRow + lane; row <= lastRow; row += 32) {
+      rowStarts[warp][row - firstRow] = layout.rowStart(row);
+    }
+    __syncwarp();
   }
-  gather(tensors, layout, elements, tensors.value(), values);
+  T values[N];
 #pragma unroll
-  for (int i = 0; i < kElementsPerThread; ++i) {
-    if (elements[i] < tensors.elements) tensors.output[elements[i]] = values[i];
+  for (int i = 0; i < N; ++i) {
+    const Index element = start + i * 32 + lane, row = layout.rowLength.divide(element);
+    if (element >= end) break;
+    values[i] = tensors.read(N > 1 ? rowStarts[warp][row - firstRow] : layout.rowStart(row),
+                             layout.column(map, element - row * layout.rowLength.value), fill);
+  }
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (start + i * 32 + lane < end) (tensors.output + (start + lane))[i * 32] = values[i];
   }
 }
 
@@ -73,73 +81,68 @@ template <typename T, typename Index>
 __global__ void __launch_bounds__(kThreads)
     padChunks(Tensors<T, Index> tensors, const __grid_constant__ PadLayout<Index> layout) {
   constexpr uint32_t kPerChunk = kChunkBytes / sizeof(T), kWarpChunks = 32 * kChunksPerThread;
+  static_assert(kWarpChunks * kChunkBytes / kShortRowBytes < 32, "a lane holds one row's start");
   __shared__ uint8_t edgeLists[kWarps][kWarpChunks];
-  __shared__ uint4 edgeChunks[kWarps][kWarpChunks];
   const uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  // Wraps below zero for a chunk that starts before the output.
+  // Wraps below zero if the first chunk starts before the output.
   const Index start = (Index{blockIdx.x} * kWarps + warp) * kWarpChunks * kPerChunk - tensors.lead;
+  const Index firstRow = start < tensors.elements ? layout.rowLength.divide(start) : 0;
   const T fill = tensors.value();
-
-  Index elements[kChunksPerThread];
-  typename PadLayout<Index>::Source sources[kChunksPerThread];
-#pragma unroll
-  for (int i = 0; i < kChunksPerThread; ++i) elements[i] = start + (i * 32 + lane) * kPerChunk;
-  layout.locate(elements, sources);
+  const AxisMap<Index> map = layout.rowMap();
+  const Index lastRow = layout.rowLength.divide(start + kWarpChunks * kPerChunk - 1);
+  const Index rowStart = layout.rowStart(min(firstRow + lane, lastRow));
 
   UnalignedChunk chunks[kChunksPerThread];
-  bool edge[kChunksPerThread];
+  bool stored[kChunksPerThread];
   uint32_t edges = 0;
 #pragma unroll
   for (int i = 0; i < kChunksPerThread; ++i) {
-    const bool whole = elements[i] < tensors.elements && sources[i].run >= kPerChunk;
-    const bool copied = whole && sources[i].offset - tensors.firstSafe < tensors.safeStarts;
+    const Index element = start + (i * 32 + lane) * kPerChunk;
+    const Index row = layout.rowLength.divide(element);
+    const Index from = __shfl_sync(~0u, rowStart, row - firstRow);
+    const auto run = layout.run(map, element - row * layout.rowLength.value, kPerChunk);
+    const bool whole = element < tensors.elements && run.length >= kPerChunk;
+    const bool filled = from == kFill<Index> || run.offset == kFill<Index>;
+    stored[i] = whole && (filled || from + run.offset - tensors.firstSafe < tensors.safeStarts);
     chunks[i].low = repeated(fill);
     chunks[i].skip = 0;
-    if (copied) chunks[i].load(tensors.input + sources[i].offset);
-    edge[i] = whole ? !copied && sources[i].offset != layout.kFill
-                    : elements[i] + tensors.lead < tensors.elements + tensors.lead;
-    const uint32_t votes = __ballot_sync(~0u, edge[i]);
-    if (edge[i]) edgeLists[warp][edges + __popc(votes & ((1u << lane) - 1))] = i * 32 + lane;
+    if (stored[i] && !filled) chunks[i].load(tensors.input + (from + run.offset));
+    const bool edge = !stored[i] && element + tensors.lead < tensors.elements + tensors.lead;
+    const uint32_t votes = __ballot_sync(~0u, edge);
+    if (edge) edgeLists[warp][edges + __popc(votes & ((1u << lane) - 1))] = i * 32 + lane;
     edges += __popc(votes);
   }
   __syncwarp();
 
 #pragma unroll 1
   for (uint32_t done = 0; done < edges * kPerChunk; done += 32 * kEdgesPerThread) {
-    Index edgeElements[kEdgesPerThread];
+    Index elements[kEdgesPerThread];
     T values[kEdgesPerThread];
 #pragma unroll
     for (int i = 0; i < kEdgesPerThread; ++i) {
+      elements[i] = tensors.elements;
+      if (i > 0 && done + i * 32 >= edges * kPerChunk) continue;
       const uint32_t listed = (done + i * 32 + lane) / kPerChunk;
-      edgeElements[i] = listed < edges
-                            ? start + edgeLists[warp][listed] * kPerChunk + lane % kPerChunk
-                            : tensors.elements;
+      if (listed < edges) {
+        elements[i] = start + edgeLists[warp][listed] * kPerChunk + lane % kPerChunk;
+      }
+      const Index row = layout.rowLength.divide(elements[i]);
+      const Index from = __shfl_sync(~0u, rowStart, row - firstRow);
+      if (elements[i] >= tensors.elements) continue;
+      values[i] = tensors.read(
+          from, layout.column(map, elements[i] - row * layout.rowLength.value), fill);
     }
-    gather(tensors, layout, edgeElements, fill, values);
 #pragma unroll
     for (int i = 0; i < kEdgesPerThread; ++i) {
-      if (edgeElements[i] >= tensors.elements) continue;
-#ifdef DIRECT
-      tensors.output[edgeElements[i]] = values[i];
-#else
-      reinterpret_cast<T*>(edgeChunks[warp])[edgeElements[i] - start] = values[i];
-      const Index chunk = edgeElements[i] - lane % kPerChunk;
-      if (chunk >= tensors.elements || chunk + kPerChunk > tensors.elements) tensors.output[edgeElements[i]] = values[i];
-#endif
+      if (elements[i] < tensors.elements) tensors.output[elements[i]] = values[i];
     }
   }
-  __syncwarp();
 
+  auto* output = reinterpret_cast<uint4*>(tensors.output - tensors.lead) +
+                 (start + tensors.lead) / kPerChunk + lane;
 #pragma unroll
   for (int i = 0; i < kChunksPerThread; ++i) {
-#ifdef DIRECT
-    if (elements[i] < tensors.elements && !edge[i]) *reinterpret_cast<uint4*>(tensors.output + elements[i]) = chunks[i].value();
-#else
-    if (elements[i] < tensors.elements && elements[i] + kPerChunk <= tensors.elements) {
-      *reinterpret_cast<uint4*>(tensors.output + elements[i]) =
-          edge[i] ? edgeChunks[warp][i * 32 + lane] : chunks[i].value();
-    }
-#endif
+    if (stored[i]) output[i * 32] = chunks[i].value();
   }
 }
 
@@ -165,11 +168,15 @@ cudaError_t launchPad(const PadProblem& problem, int64_t inputs, int64_t outputs
   const auto tensors = describeTensors<T, Index>(problem, inputs, outputs);
   const PadLayout<Index> layout(problem);
   if constexpr (sizeof(Index) == 4) {
-    if (outputs < kFewElements || layout.interior() * sizeof(T) < kShortRowBytes) {
-      const uint32_t blocks = ceilDiv(outputs, kThreads * kElementsPerThread);
-      padElements<<<blocks, kThreads, 0, stream>>>(tensors, layout);
+    if (outputs <= kFewElements) {
+      padElements<1><<<ceilDiv(outputs, kThreads), kThreads, 0, stream>>>(tensors, layout);
       return cudaGetLastError();
     }
+  }
+  if (layout.rowLength.value * sizeof(T) < kShortRowBytes) {
+    const uint32_t blocks = ceilDiv(outputs, kThreads * kElementsPerThread);
+    padElements<kElementsPerThread><<<blocks, kThreads, 0, stream>>>(tensors, layout);
+    return cudaGetLastError();
   }
   const int64_t bytes = (outputs + tensors.lead) * sizeof(T);
   const uint32_t blocks = ceilDiv(bytes, kThreads * kChunksPerThread * kChunkBytes);
@@ -179,19 +186,16 @@ cudaError_t launchPad(const PadProblem& problem, int64_t inputs, int64_t outputs
 
 }  // namespace
 
-cudaError_t pad(const PadProblem& given, cudaStream_t stream) {
-  PadProblem problem = given;
+cudaError_t pad(const PadProblem& problem, cudaStream_t stream) {
   int64_t inputs = 1, outputs = 1;
   for (int a = 0; a < problem.rank; ++a) {
-    PadAxis& axis = problem.axes[a];
-    inputs *= axis.inputSize;
-    outputs *= axis.outputSize;
-    axis.begin = std::clamp(axis.begin, -axis.inputSize, axis.outputSize);
+    inputs *= problem.axes[a].inputSize;
+    outputs *= problem.axes[a].outputSize;
   }
   if (outputs == 0) return cudaSuccess;
   return withWidth(problem.elementBytes, [&](auto zero) {
     using T = decltype(zero);
-    return inputs + outputs <= INT32_MAX ? launchPad<T, uint32_t>(problem, inputs, outputs, stream)
+    return inputs + outputs <= INT32_MAX - 65536 ? launchPad<T, uint32_t>(problem, inputs, outputs, stream)
                                          : launchPad<T, uint64_t>(problem, inputs, outputs, stream);
   });
 }

@@ -1,7 +1,6 @@
 // Where in the input each element of a padded tensor comes from.
 #pragma once
 
-#include <algorithm>
 #include <type_traits>
 
 #include "kernels/divisor.cuh"
@@ -9,27 +8,71 @@
 
 namespace onnx2trt_plugins {
 
+// In place of an input offset: the element gets the fill value.
+template <typename Index>
+constexpr Index kFill = ~Index{0};
+
+// Maps output positions to input positions along one axis.
+template <typename Index>
+struct AxisMap {
+  using Signed = std::make_signed_t<Index>;
+
+  Signed begin, first;  // the amount before; the first input position that is not cropped
+  Index inputSize, kept;
+  // A position p outside the input folds back to (p < 0 ? below : above) + slope * p.
+  Signed below, above, slope;
+
+  AxisMap() = default;
+  __host__ __device__ AxisMap(PadMode mode, Signed input, Signed output, int64_t amount) {
+    // Clamped to where the input lies just outside the output, so that no product overflows.
+    begin = amount < -input ? -input : amount > output ? output : amount;
+    first = begin < 0 ? -begin : 0;
+    const Signed last = (output - begin < input ? output - begin : input) - 1;
+    inputSize = input;
+    kept = mode == PadMode::Constant || last < first ? 0 : last - first + 1;
+    slope = mode == PadMode::Wrap ? 1 : mode == PadMode::Reflect && kept > 1 ? -1 : 0;
+    below = slope > 0 ? kept : Index(first) * (1 - slope);
+    above = slope > 0 ? -kept : Index(last) * (1 - slope);
+  }
+
+  __device__ Index source(Index position) const {
+    const Index at = position - begin;
+    return at < inputSize ? at : kept == 0 ? kFill<Index> : fold(at);
+  }
+
+  __device__ Index fold(Index at) const {
+    const Index once = (Signed(at) < 0 ? below : above) + slope * at;
+    if (once - first < kept) return once;
+    const Index period = slope > 0 ? kept : 2 * (kept - 1);
+    const Index phase = remainder(Signed(at) < 0 ? first - at : at - first, period);
+    if (slope > 0) return first + (Signed(at) < 0 && phase != 0 ? period - phase : phase);
+    return first + min(phase, period - phase);
+  }
+
+  // Rare and long: kept out of line.
+  static __device__ __noinline__ Index remainder(Index a, Index b) { return a % b; }
+};
+
 // The tensor as rows. A row is the last padded axis with all that follows it, so its interior is
 // one contiguous run in both tensors; the axes before it are merged wherever they are not padded.
 template <typename Index>
 class PadLayout {
  public:
-  using Signed = std::make_signed_t<Index>;
-  static constexpr Index kFill = ~Index{0};
-
-  struct Source {
-    Index offset;  // in the input, or kFill
-    Index run;     // this many elements from here on are consecutive in the input, or all filled
+  struct Run {
+    Index offset;  // in the input row, or kFill
+    Index length;  // at least this many elements are consecutive in the input, or all filled
   };
 
-  explicit PadLayout(const PadProblem& problem) : begins_(problem.begins), mode_(problem.mode) {
+  Divisor<Index> rowLength;
+
+  explicit PadLayout(const PadProblem& problem) : mode_(problem.mode), begins_(problem.begins) {
     int axis = problem.rank - 1;
     int64_t inner = 1;
     for (; axis >= 0 && !isPadded(problem.axes[axis]); --axis) inner *= problem.axes[axis].inputSize;
     const PadAxis last = axis >= 0 ? problem.axes[axis--] : PadAxis{};
+    rowLength = Divisor<Index>(last.outputSize * inner);
     inner_ = Divisor<Index>(inner);
-    row_ = Axis(last, inner);
-    row_.outputSize = Divisor<Index>(last.outputSize * inner);
+    row_ = describe(last, inner);
 
     int64_t stride = last.inputSize * inner;
     while (axis >= 0) {
@@ -38,111 +81,81 @@ class PadLayout {
         merged.outputSize = merged.inputSize *= problem.axes[axis--].inputSize;
       }
       if (axis < 0 && !isPadded(merged)) break;
-      outer_[outerAxes_++] = Axis(merged, stride);
+      outer_[outerAxes_++] = describe(merged, stride);
       stride *= merged.inputSize;
     }
     leadingStride_ = stride;
   }
 
-  // The length of a row's interior, or near it.
-  int64_t interior() const { return std::min(row_.inputSize * row_.stride, row_.outputSize.value); }
-
-  // Several elements at once, so that each axis is read once for all of them.
-  template <int N>
-  __device__ void locate(const Index (&elements)[N], Source (&sources)[N]) const {
-    Index rest[N];
-    bool filled[N];
-    const Signed rowBegin = begin(row_);
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      rest[i] = row_.outputSize.divide(elements[i]);
-      sources[i] = inRow(elements[i] - rest[i] * row_.outputSize.value, rowBegin);
-      filled[i] = sources[i].offset == kFill;
-    }
+  // Where the input row for this output row starts, or kFill.
+  __device__ Index rowStart(Index row) const {
+    Index start = 0;
+    bool filled = false;
 #pragma unroll 1
     for (int a = 0; a < outerAxes_; ++a) {
       const Axis& axis = outer_[a];
-      const Signed axisBegin = begin(axis);
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        const Index above = axis.outputSize.divide(rest[i]);
-        Index at = rest[i] - above * axis.outputSize.value - axisBegin;
-        if (at >= axis.inputSize) {
-          at = mode_ == PadMode::Constant ? kFill : fold(at, axis, axisBegin);
-          filled[i] |= at == kFill;
-        }
-        sources[i].offset += at * axis.stride;
-        rest[i] = above;
-      }
+      const Index above = axis.outputSize.divide(row);
+      const Index at = mapOf(axis).source(row - above * axis.outputSize.value);
+      filled |= at == kFill<Index>;
+      start += at * axis.stride;
+      row = above;
     }
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      sources[i].offset = filled[i] ? kFill : sources[i].offset + rest[i] * leadingStride_;
-    }
+    return filled ? kFill<Index> : start + row * leadingStride_;
+  }
+
+  __device__ AxisMap<Index> rowMap() const { return mapOf(row_); }
+
+  // The offset in the input row of one column, or kFill.
+  __device__ Index column(const AxisMap<Index>& map, Index column) const {
+    const Index inner = inner_.value, at = column - map.begin * inner;
+    if (at < map.inputSize * inner) return at;
+    if (map.kept == 0) return kFill<Index>;
+    const Index slice = inner_.divide(column);
+    return (map.fold(slice - map.begin) - slice) * inner + column;
+  }
+
+  // The run that starts at a column. One known to be under `wanted` long may be given as empty.
+  __device__ Run run(const AxisMap<Index>& map, Index column, Index wanted) const {
+    const Index inner = inner_.value, toRowEnd = rowLength.value - column;
+    const Index at = column - map.begin * inner, interior = map.inputSize * inner;
+    if (at < interior) return {at, min(interior - at, toRowEnd)};
+    if (map.kept == 0) return {kFill<Index>, min(Index{0} - at, toRowEnd)};
+    if (inner < wanted && map.slope <= 0) return {0, 0};
+    const Index slice = inner_.divide(column), within = column - slice * inner;
+    const Index from = map.fold(slice - map.begin);
+    const Index slices = map.slope > 0 ? map.first + map.kept - from : 1;
+    return {from * inner + within, min(slices * inner - within, toRowEnd)};
   }
 
  private:
   struct Axis {
-    Divisor<Index> outputSize;
-    Index inputSize, stride;
-    Signed begin, growth;
+    AxisMap<Index> map;
     int beginIndex;
-
-    Axis() = default;
-    Axis(const PadAxis& axis, int64_t inputStride)
-        : outputSize(axis.outputSize),
-          inputSize(axis.inputSize),
-          stride(inputStride),
-          begin(axis.begin),
-          growth(axis.outputSize - axis.inputSize),
-          beginIndex(axis.beginIndex) {}
+    Index stride;
+    Divisor<Index> outputSize;
   };
 
   static bool isPadded(const PadAxis& axis) {
     return axis.begin != 0 || axis.beginIndex >= 0 || axis.inputSize != axis.outputSize;
   }
 
-  // Clamped to where the input lies just outside the output, so that no product overflows.
-  __device__ Signed begin(const Axis& axis) const {
-    if (axis.beginIndex < 0) return axis.begin;
-    const int64_t size = axis.inputSize, amount = __ldg(begins_ + axis.beginIndex);
-    return min(max(amount, -size), size + axis.growth);
+  Axis describe(const PadAxis& axis, int64_t stride) const {
+    return {AxisMap<Index>(mode_, axis.inputSize, axis.outputSize, axis.begin), axis.beginIndex,
+            static_cast<Index>(stride), Divisor<Index>(axis.outputSize)};
   }
 
-  __device__ Source inRow(Index column, Signed rowBegin) const {
-    const Index inner = inner_.value, toRowEnd = row_.outputSize.value - column;
-    const Index at = column - rowBegin * inner, length = row_.inputSize * inner;
-    if (at < length) return {at, min(length - at, toRowEnd)};
-    if (mode_ == PadMode::Constant) return {kFill, min(Index{0} - at, toRowEnd)};
-    const Index slice = inner_.divide(column), within = column - slice * inner;
-    const Index from = fold(slice - rowBegin, row_, rowBegin);
-    return {from == kFill ? kFill : from * inner + within, inner - within};
+  __device__ AxisMap<Index> mapOf(const Axis& axis) const {
+    if (axis.beginIndex < 0) return axis.map;
+    return AxisMap<Index>(mode_, axis.map.inputSize, axis.outputSize.value,
+                          __ldg(begins_ + axis.beginIndex));
   }
 
-  // The input position for a position outside the input, in any mode but constant.
-  __device__ Index fold(Signed at, const Axis& axis, Signed axisBegin) const {
-    const Signed first = max(-axisBegin, Signed{0});
-    const Signed size = axis.inputSize - first + min(axis.growth - axisBegin, Signed{0});
-    if (size <= 0) return kFill;
-    const Index period = mode_ == PadMode::Wrap ? size : 2 * Index(size - 1);
-    at -= first;
-    if (mode_ == PadMode::Edge || period == 0) return first + (at < 0 ? 0 : size - 1);
-    Index phase = at < 0 ? -at : at;
-    if (phase >= period) phase = phase - period < period ? phase - period : remainder(phase, period);
-    if (mode_ == PadMode::Wrap) return first + (at < 0 && phase != 0 ? period - phase : phase);
-    return first + min(phase, period - phase);
-  }
-
-  // Rare and long: kept out of line.
-  static __device__ __noinline__ Index remainder(Index a, Index b) { return a % b; }
-
-  const int64_t* begins_;
-  PadMode mode_;
-  int outerAxes_ = 0;
-  Index leadingStride_;
   Divisor<Index> inner_;
-  Axis row_;
-  Axis outer_[7];
+  Index leadingStride_;
+  int outerAxes_ = 0;
+  PadMode mode_;
+  const int64_t* begins_;
+  Axis row_, outer_[7];
 };
 
 }  // namespace onnx2trt_plugins
