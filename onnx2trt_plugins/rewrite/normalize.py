@@ -19,7 +19,7 @@ def normalize(ctx: Context) -> None:
     while True:
         ctx.tidy()
         before = ctx.edits
-        _simplify(ctx, ctx.model.graph, {})
+        _simplify(ctx, ctx.model.graph, {}, _slotted(ctx))
         if ctx.edits == before:
             return
 
@@ -37,7 +37,19 @@ def inline_branch(ctx: Context, node: Node, taken: bool) -> None:
         ctx.adopt([gs.Node("Identity", inputs=[result], outputs=[output])], scope)
 
 
-def _simplify(ctx: Context, scope: Graph, outer: dict[Hashable, Node]) -> None:
+def _slotted(ctx: Context) -> set[int]:
+    """Nodes whose sizes may follow from an op's number of slots, which `--set` can change later."""
+    names: set[str] = set()
+    nodes = set()
+    for node in g.all_nodes(ctx.model.graph):
+        selects = g.is_plugin(node, "TopKDecode", "BoxNms", "RegionProposals", "BoxDetections")
+        if selects or (names and any(tensor.name in names for tensor in node.inputs)):
+            nodes.add(id(node))
+            names.update(t.name for t in node.outputs if t.name and not ctx.facts[t].data_dependent)
+    return nodes
+
+
+def _simplify(ctx: Context, scope: Graph, outer: dict[Hashable, Node], slotted: set[int]) -> None:
     seen = dict(outer)
     for node in list(scope.nodes):
         if not g.is_live(node) or not g.is_standard(node) or node.op in OPAQUE:
@@ -46,8 +58,8 @@ def _simplify(ctx: Context, scope: Graph, outer: dict[Hashable, Node]) -> None:
             inline_branch(ctx, node, bool(condition.item()))
         elif inner := g.subgraphs(node):
             for graph in inner:
-                _simplify(ctx, graph, seen)
-        elif _is_output_copy(ctx, node) or _fold(ctx, node):
+                _simplify(ctx, graph, seen, slotted)
+        elif _is_output_copy(ctx, node) or (id(node) not in slotted and _fold(ctx, node)):
             continue
         elif _changes_nothing(ctx, node):
             ctx.substitute(node.outputs[0], node.inputs[0])
