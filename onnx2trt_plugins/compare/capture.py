@@ -42,11 +42,12 @@ def capture(model: Model, feeds: Mapping[str, np.ndarray]) -> list[PluginCall]:
 
 def _calls(model: Model, scope: Graph, values: Values, suffix: str) -> Iterator[PluginCall]:
     nodes = [n for n in scope.nodes if g.is_plugin(n) or any(map(plugin_nodes, g.subgraphs(n)))]
-    wanted = [tensor for node in nodes for tensor in g.reads(node)]
-    wanted += [tensor for node in nodes if g.is_plugin(node) for tensor in node.outputs]
-    values = _compute(model, wanted, values)
+    # Stopping at each node keeps ONNX Runtime from handing a body values that it has not
+    # rounded to fp16, which it does wherever it can drop a pair of casts.
     for node in nodes:
+        values = _compute(model, g.reads(node), values)
         if g.is_plugin(node):
+            values = _compute(model, node.outputs, values)
             inputs, expected = ([values[t.name] for t in ts] for ts in (node.inputs, node.outputs))
             yield PluginCall(g.label(node) + suffix, export.node_proto(node), inputs, expected)
         elif node.op == "If":
@@ -71,12 +72,15 @@ def _loop_calls(model: Model, loop: Node, values: Values, suffix: str) -> Iterat
 
 
 def _compute(model: Model, tensors: Sequence[Tensor], values: Values) -> Values:
-    """`values`, and those of the tensors."""
+    """`values`, those of the tensors, and whatever was computed on the way that others read."""
     known = {**values, **{t.name: t.values for t in tensors if isinstance(t, gs.Constant)}}
     missing = list({t.name: t for t in tensors if t.name not in known}.values())
     if not missing:
         return known
     nodes, starts = g.upstream(missing, lambda tensor: tensor.name in known)
+    inside, have = {id(node) for node in nodes}, {*known, *(t.name for t in missing)}
+    made = [t for node in nodes for t in node.outputs if t.name not in have]
+    missing += [t for t in made if any(id(reader) not in inside for reader in t.outputs)]
     proto = model.extract(nodes, starts, missing)
     for info in proto.graph.input:
         if isinstance(value := known[info.name], np.ndarray):

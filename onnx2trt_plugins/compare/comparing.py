@@ -12,6 +12,7 @@ from onnx2trt_plugins.compare.capture import plugin_nodes
 from onnx2trt_plugins.compare.criteria import Criteria, coarsest
 from onnx2trt_plugins.compare.feeds import Data, Feeds, cases
 from onnx2trt_plugins.compare.outputs import compare_outputs
+from onnx2trt_plugins.compare.replay import replay
 from onnx2trt_plugins.compare.results import Case, Comparison
 from onnx2trt_plugins.compare.sides import EngineSide, OnnxSide, is_engine
 from onnx2trt_plugins.engine import session
@@ -57,35 +58,41 @@ def compare_sides(a: Side, b: Side, job: Job) -> Comparison:
     replayed = files.load(job.replayed) if job.replayed else None
     engine_ran = isinstance(a, EngineSide) or isinstance(b, EngineSide)
     comparison = Comparison(str(job.a), str(job.b), criteria.precision, [], engine_ran)
+    # Sizes that nobody asked for may not suit the model, such as one that needs multiples of 32.
+    sampled = not profiles.shapes and not job.data.given and any(x.is_dynamic for x in inputs)
     with a, b:
         for name, feeds in cases(inputs, profiles, job.data):
             case = Case(name, {key: value.shape for key, value in feeds.items()}, [])
-            left, right = _run_both(a, b, feeds, case, chosen=not any(job.shapes))
+            try:
+                left = _outputs(a, feeds, case)
+            except ConversionError as error:
+                if not sampled:
+                    raise
+                comparison.notes.append(f"Left out: {error}")
+                continue
+            right = _outputs(b, feeds, case)
             case.outputs = compare_outputs(left, right, criteria)
             if job.pictures and any(check.boxes for check in case.outputs):
                 case.pictures = images.pictures(feeds, job.data.image_format)
             if replayed:
-                from onnx2trt_plugins.compare.replay import replay
-
                 case.plugins = replay(replayed, feeds)
             comparison.cases.append(case)
-    if extra := [name for name in right if name not in left]:
-        comparison.notes.append(
-            f"Only B has these outputs, so none was checked: {', '.join(extra)}"
+    if not comparison.cases:
+        raise UsageError(
+            f"no sample size suits the model; give --opt-shapes. {comparison.notes[0]}"
         )
+    if extra := ", ".join(name for name in right if name not in left):
+        comparison.notes.append(f"Only B has these outputs, so none was checked: {extra}")
     if replayed and (skipped := _not_replayed(replayed, comparison)):
         comparison.notes.append(f"No input reached these plugin nodes: {', '.join(skipped)}")
     return comparison
 
 
-def _run_both(
-    a: Side, b: Side, feeds: Feeds, case: Case, chosen: bool
-) -> tuple[dict[str, Any], dict[str, Any]]:
+def _outputs(side: Side, feeds: Feeds, case: Case) -> dict[str, Any]:
     try:
-        return a.run(feeds), b.run(feeds)
+        return side.run(feeds)
     except ConversionError as error:
-        hint = "; --min-shapes, --opt-shapes and --max-shapes give other sizes" * chosen
-        raise ConversionError(f"on {case.title}, {error}{hint}") from error
+        raise ConversionError(f"on {case.title}, {error}") from error
 
 
 def _shared_inputs(a: Side, b: Side) -> list[Input]:

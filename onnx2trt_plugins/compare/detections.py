@@ -13,6 +13,7 @@ from onnx2trt_plugins.compare.results import Box, Check, Fate
 from onnx2trt_plugins.compare.tensors import compare_tensors, histogram
 
 _MAX_MATCHED_KEPT = 300  # an image's matched boxes are kept only to be drawn
+_MAX_WORK = 2_000_000  # pairs of an image's unpaired boxes to look at; the rest are only counted
 
 
 class _Side:
@@ -56,6 +57,7 @@ class SetComparison:
             criteria.score_thresholds,
         )
         self._boxes: list[Box] = []
+        self._unmatched = {"A": 0, "B": 0}
         pairs = [np.zeros((2, 0), np.int64)]
         for image in np.union1d(self._a.image[self._a.used], self._b.image[self._b.used]):
             pairs.append(self._match_image(int(image)))
@@ -94,8 +96,10 @@ class SetComparison:
     def _judge(
         self, side: Literal["A", "B"], image: int, left: Detections, *context: Detections
     ) -> None:
-        for i in range(len(left)):
+        self._unmatched[side] += len(left)
+        for i in range(min(len(left), 1 + _MAX_WORK // max(map(len, (left, *context))))):
             excused, reason = self._matcher.judge(left[i : i + 1], *context)
+            self._unmatched[side] -= excused
             self._record(
                 side, image, left[i : i + 1], "excused" if excused else "unmatched", reason
             )
@@ -112,15 +116,15 @@ class SetComparison:
     def _set_check(self) -> Check:
         a, b = self._a.all[self._rows_a], self._b.all[self._rows_b]
         counts = int(self._a.used.sum()), int(self._b.used.sum())
-        unmatched = [box for box in self._boxes if box.fate == "unmatched"]
-        worst = max(sum(box.side == side for box in unmatched) for side in "AB")
+        first = next((box for box in self._boxes if box.fate == "unmatched"), "")
+        worst = max(self._unmatched.values())
         allowed = self._criteria.may_differ(max(counts))
         message = f"{len(a)} matched of {counts[0]} in A and {counts[1]} in B"
         if excused := sum(box.fate == "excused" for box in self._boxes):
             message += f", {excused} excused at a cut-off"
-        if unmatched:
-            message += f", {len(unmatched)} unmatched"
-            message += f" ({allowed} a side may be)" * bool(allowed) + f"; {unmatched[0]}"
+        if worst:
+            message += f", {sum(self._unmatched.values())} unmatched"
+            message += f" ({allowed} a side may be)" * bool(allowed) + f"; {first}"
         elif len(a):
             equal = (a.corners == b.corners).all(axis=1)
             lowest = np.where(equal, 1, iou(a.corners, b.corners)).min()

@@ -7,6 +7,7 @@ import numpy as np
 from onnx2trt_plugins.compare.criteria import Tolerance
 
 _RELATED_IOU = 0.3  # over this, two unpaired boxes with one score and label are one box that moved
+_MOST_SEARCHED = 20_000  # more rows than this are a dense map, whose order is fixed
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,13 @@ class Detections:
 def iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
-        shared = sides.clip(0).prod(axis=-1)
-        union = _size(a).prod(axis=-1) + _size(b).prod(axis=-1) - shared
+        shared = _area(sides.clip(0))
+        union = _area(_size(a)) + _area(_size(b)) - shared
         return np.nan_to_num(shared / union, nan=0, posinf=0, neginf=0)
+
+
+def _area(sides: np.ndarray) -> np.ndarray:
+    return sides[..., 0] * sides[..., 1]
 
 
 def _size(corners: np.ndarray) -> np.ndarray:
@@ -56,15 +61,21 @@ class Matcher:
         common = slice(min(len(a), len(b)))
         in_place = np.flatnonzero(self._agree(a[common], b[common]))
         partner[in_place] = owner[in_place] = in_place
-        by_score = np.argsort(b.scores)
-        scores = b.scores[by_score]
+        if len(a) - len(in_place) > _MOST_SEARCHED:
+            return partner
+        by_left = np.argsort(b.corners[:, 0])
+        lefts = b.corners[by_left, 0]
 
         def candidates(i: int) -> np.ndarray:
-            near, one = by_score, a[i : i + 1]
-            if self.score_tolerance and np.isfinite(score := a.scores[i]):
-                margin = self.score_tolerance.allowed(score)
-                low, high = np.searchsorted(scores, [score - 2 * margin, score + 2 * margin])
-                near = by_score[low:high] if margin else by_score
+            one, left = a[i : i + 1], a.corners[i, 0]
+            # No box whose left side is further off can match.
+            reach = abs(a.corners[i, 2] - left) * (1 / self.least_iou - 1)
+            reach = 1.001 * max(reach, self.corner_tolerance.allowed(left))
+            low, high = (
+                np.searchsorted(lefts, left - reach),
+                np.searchsorted(lefts, left + reach, "right"),
+            )
+            near = by_left[low:high] if np.isfinite(reach) else by_left
             near = near[self._agree(one, b[near])]
             return near[np.argsort(-iou(one.corners, b.corners[near]), kind="stable")]
 

@@ -158,3 +158,17 @@ def test_the_compare_function_in_polygraphy_run(tmp_path):
     assert polygraphy(DETECTOR, "--save-outputs", "a.json").returncode == 0
     result = polygraphy(moved, "--load-outputs", "a.json", "--compare-func-script", script)
     assert result.returncode == 1 and "unmatched" in result.stdout
+
+
+def test_sample_sizes_that_the_model_rejects_are_left_out(tmp_path):
+    def blocks(size):
+        return write(
+            tmp_path / "a.onnx",
+            f"""g (float[h, w] x) => (float[n, {size}] y) <int64[2] to = {{-1, {size}}}> {{
+                y = Reshape(x, to)
+            }}""",
+        )
+
+    run("compare", blocks(32), blocks(32)).succeeds("agree on 2 inputs", "Left out")
+    run("compare", blocks(997), blocks(997)).fails(2, "give --opt-shapes")
+    run("compare", blocks(32), blocks(32), "--opt-shapes=x:3x3").fails(1, "does not run")

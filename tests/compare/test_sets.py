@@ -190,3 +190,9 @@ def test_as_a_polygraphy_compare_function():
     a = detections()
     assert agree(a, rows(a, np.arange(8)[::-1]))
     assert not agree(a, a | {"labels": a["labels"] + 1})
+
+
+def test_a_thousand_boxes():
+    a = {"boxes": detections(1000)["boxes"]}
+    assert not failures(a, rows(a, np.arange(1000)[::-1]))
+    assert "2000 unmatched" in failures(a, {"boxes": a["boxes"] + 1})["boxes"]
