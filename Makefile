@@ -44,7 +44,8 @@ example: $(TOOLS)
 asan: plugins
 	cmake --build $(OBJECTS) --parallel $(JOBS) --target onnx2trt_plugins_asan
 
-test: $(SETUP) plugins example asan $(BUILD)/tensorrt-10
+test: $(SETUP) plugins example asan $(BUILD)/tensorrt-10 $(BUILD)/actionlint
+	PATH="$$PATH:$(abspath $(BUILD))/actionlint/bin" \
 	ONNX2TRT_PLUGINS_BUILD="$(abspath $(OBJECTS))" $(PYTEST) -n $(JOBS) $(ARGS)
 
 test-gpu: $(SETUP) $(LIBRARY)
@@ -84,3 +85,7 @@ lint: $(SETUP)
 $(BUILD)/tensorrt-10: | $(SETUP)
 	$(PYTHON) -m pip install --quiet --no-deps --target $@ \
 		$(foreach part,libs bindings,"tensorrt-lean-cu13-$(part)==10.15.*; platform_machine=='x86_64'")
+
+# Checks the example workflow. PyPI has no build of it, so without micromamba that test is skipped.
+$(BUILD)/actionlint:
+	-command -v actionlint || micromamba create --quiet --yes -p $(abspath $@) -c conda-forge actionlint

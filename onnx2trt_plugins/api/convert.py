@@ -2,30 +2,30 @@
 
 import shutil
 import tempfile
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from typing_extensions import Unpack
 
 from onnx2trt_plugins.api import extents
+from onnx2trt_plugins.api.command_line import convert_command
 from onnx2trt_plugins.api.destination import Destination
 from onnx2trt_plugins.api.draft import Draft, load_draft
-from onnx2trt_plugins.api.inspect import convert_command
-from onnx2trt_plugins.api.keywords import ConvertKeywords, check_keywords, texts
+from onnx2trt_plugins.api.keywords import ConvertKeywords, check_keywords, flag_of, texts
 from onnx2trt_plugins.api.outputs import PathLike
 from onnx2trt_plugins.api.results import Engine, Report, reporting
-from onnx2trt_plugins.backends import Backend
+from onnx2trt_plugins.backends import BACKENDS, Backend
 from onnx2trt_plugins.engine import builder, choice, gpu, loading, process, triton
-from onnx2trt_plugins.engine.options import (
-    BuildOptions,
-    parse_capabilities,
-    parse_workspace,
-    refuse_if_lacking,
-)
+from onnx2trt_plugins.engine.options import BuildOptions, parse_capabilities, parse_workspace
 from onnx2trt_plugins.engine.profiles import lacking_shapes
-from onnx2trt_plugins.errors import UsageError
+from onnx2trt_plugins.errors import ConversionError, UsageError
 from onnx2trt_plugins.model import files
+from onnx2trt_plugins.ops import OPS
+
+_LACKING_TYPES = ("int16", "uint16", "uint32", "uint64", "complex64", "complex128", "object")
 
 
 def convert(
@@ -38,6 +38,7 @@ def convert(
     """
     check_keywords(keywords, ConvertKeywords)
     backend = choice.choose_backend(keywords.get("backend"))
+    _refuse_lacking_options(keywords, backend)
     options = _build_options(keywords, backend)
     destination = Destination.of(model, output, keywords)
     with (
@@ -47,6 +48,7 @@ def convert(
     ):
         outputs = [*destination.files, keywords.get("save_onnx"), options.timing_cache]
         draft = load_draft(model, _for_backend(keywords, backend), outputs)
+        _check_input_types(draft, report)
         _require_shapes(draft, keywords, output)
         if not options.compute_capabilities:  # which name the GPU of another machine
             choice.check_gpu(backend)
@@ -58,13 +60,24 @@ def _for_backend(keywords: ConvertKeywords, backend: Backend) -> ConvertKeywords
     return {**keywords, "backend": backend.name}
 
 
+def _refuse_lacking_options(keywords: Mapping[str, Any], backend: Backend) -> None:
+    """The back end would ignore them without a word."""
+    for option in sorted(backend.lacks_options):
+        if keywords.get(option):
+            other = next(other for other in BACKENDS.values() if option not in other.lacks_options)
+            raise UsageError(
+                f"{flag_of(option)} is not available with {backend.title}; "
+                f"leave it out, or use --backend {other.name}"
+            )
+
+
 def _build_options(keywords: ConvertKeywords, backend: Backend) -> BuildOptions:
     workspace, cache = keywords.get("workspace"), keywords.get("timing_cache")
     capabilities = parse_capabilities(texts(keywords.get("compute_capabilities", ())), backend)
     device = gpu.local_gpu()
     if not capabilities and device and device.capability in backend.opt_in_capabilities:
         capabilities = (device.capability,)
-    options = BuildOptions(
+    return BuildOptions(
         embed=keywords.get("embed", False),
         tf32=keywords.get("tf32", True),
         workspace=None if workspace is None else parse_workspace(workspace),
@@ -74,10 +87,19 @@ def _build_options(keywords: ConvertKeywords, backend: Backend) -> BuildOptions:
         hardware_compatibility=keywords.get("hardware_compatibility"),
         compute_capabilities=capabilities,
     )
-    options.check(backend)
-    if keywords.get("triton_repo"):
-        refuse_if_lacking(backend, "triton_repo")
-    return options
+
+
+def _check_input_types(draft: Draft, report: Report) -> None:
+    """TensorRT's own message does not name the input."""
+    for entry in draft.inputs:
+        kind = "no tensor" if entry.dtype is None else f"of type {entry.dtype}"
+        if entry.dtype is None or str(entry.dtype) in _LACKING_TYPES:
+            raise ConversionError(
+                f"input {entry.name!r} is {kind}, which an engine cannot take; "
+                "export it as a float32, int32 or int64 tensor"
+            )
+        if str(entry.dtype) == "float64":
+            report.notes.append(f"TensorRT has no float64, so input {entry.name!r} is float32.")
 
 
 def _require_shapes(draft: Draft, keywords: ConvertKeywords, output: PathLike | None) -> None:
@@ -85,7 +107,7 @@ def _require_shapes(draft: Draft, keywords: ConvertKeywords, output: PathLike | 
         names = ", ".join(repr(entry.name) for entry in lacking)
         raise UsageError(
             f"the engine needs a range of shapes for {names}; fill in the blanks and run:\n"
-            f"  {convert_command(draft, keywords, output)}"
+            f"  {convert_command(draft, output, keywords)}"
         )
 
 
@@ -121,7 +143,10 @@ class _Conversion:
         sizes = extents.output_bytes(self.draft.model, self.draft.profiles)
         self.draft.finish(self.report)
         built = self._build(destination.name)
-        ran = verifier is not None and verifier.check_engine(self.engine, self.backend)
+        ran = False
+        if verifier and choice.can_run(self.backend, self.options.compute_capabilities):
+            verifier.check_engine(self.engine, self.backend)
+            ran = True
         libraries = self._write(destination, built)
         self.report.engine = Engine(
             path=str(destination.engine),
@@ -136,7 +161,7 @@ class _Conversion:
             outputs=built.outputs,
             libraries=[str(library) for library in libraries],
             embedded=self.options.embed and bool(libraries),
-            load_with=self._load_lines(destination, libraries),
+            load_with=self._load_lines(destination, libraries, built),
             ran=ran,
         )
 
@@ -191,10 +216,13 @@ class _Conversion:
                 self.report.onnx = str(saved)
         return libraries + draft.own.libraries
 
-    def _load_lines(self, destination: Destination, libraries: list[Path]) -> dict[str, str]:
+    def _load_lines(
+        self, destination: Destination, libraries: list[Path], built: builder.Built
+    ) -> dict[str, str]:
         arguments = self.backend, destination.engine, libraries, self.options
+        ours = sum(count for op, count in self.report.plugins.items() if op in OPS)
         lines = {
-            "python": loading.python_lines(*arguments),
+            "python": loading.python_lines(*arguments, stock=built.plugin_layers > ours),
             "trtexec": loading.trtexec_line(*arguments),
         }
         if destination.repository:

@@ -27,18 +27,17 @@ class _AtUpperBound(Facts):
                 self._facts[tensor.name] = known(largest, Source.SHAPE)
 
     def _through_function(self, node: Node, inputs: list[Fact]) -> list[Fact]:
-        facts = super()._through_function(node, inputs)
         shaping = node.attrs.get(SHAPE_INPUTS_ATTRIBUTE, ())
         given = [
             fact.value if index in shaping else _spec(fact) for index, fact in enumerate(inputs)
         ]
         ready = [entry for entry in given if entry is not None]
-        if len(ready) < len(given) or all(fact.static_shape is not None for fact in facts):
-            return facts
+        if len(ready) < len(given):
+            return super()._through_function(node, inputs)
         try:
             call = host.Plugin(node_proto(node)).prepare(ready)
         except host.PluginError:  # the build reports it
-            return facts
+            return super()._through_function(node, inputs)
         facts = [Fact(spec.dtype, spec.shape, Source.DATA) for spec in call.outputs]
         for index, bound in call.size_tensors.items():
             facts[index] = known(np.array(bound, np.int32), Source.COUNT)

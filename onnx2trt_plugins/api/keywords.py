@@ -11,6 +11,14 @@ from onnx2trt_plugins.errors import UsageError, suggestion
 #: A repeatable option: one value or several.
 Texts = str | Sequence[str]
 
+_FLAGS = {
+    "settings": "--set",
+    "mappings": "--map",
+    "max_lengths": "--max-length",
+    "plugin_libs": "--plugin-lib",
+    "compute_capabilities": "--compute-capability",
+}
+
 
 class RewriteKeywords(TypedDict, total=False):
     min_shapes: Shapes
@@ -49,6 +57,11 @@ class ConvertKeywords(RewriteKeywords, total=False):
     hardware_compatibility: str | None
     compute_capabilities: Texts
     progress: Progress | None
+
+
+def flag_of(keyword: str) -> str:
+    """The command-line option of a keyword. Repeatable ones have a plural name here."""
+    return _FLAGS.get(keyword, f"--{keyword.replace('_', '-')}")
 
 
 def check_keywords(given: Mapping[str, Any], allowed: type) -> None:

@@ -9,7 +9,6 @@ from onnx2trt_plugins.api.compare import compare
 from onnx2trt_plugins.api.draft import Draft
 from onnx2trt_plugins.api.results import Report
 from onnx2trt_plugins.backends import Backend
-from onnx2trt_plugins.engine import choice
 from onnx2trt_plugins.errors import ConversionError
 from onnx2trt_plugins.model import files
 
@@ -39,15 +38,11 @@ class Verifier:
             )
         self._compare(draft.path, rewritten, "the rewritten model")
 
-    def check_engine(self, engine: Path, backend: Backend) -> bool:
-        """Whether the engine could be run here."""
-        if not choice.can_run(backend):
-            return False
+    def check_engine(self, engine: Path, backend: Backend) -> None:
         libraries = self.draft.own.libraries
         self._compare(
             self.reference, engine, "the engine", backend=backend.name, plugin_libs=libraries
         )
-        return True
 
     def _compare(self, reference: Path, candidate: Path, title: str, **more: Any) -> None:
         comparison = compare(reference, candidate, **self.keywords, **more)

@@ -57,7 +57,7 @@ def build(job: Job) -> Built:
         more = f" (`onnx2trt-plugins inspect` lists {others} more)" if others else ""
         raise ConversionError(f"{title} refuses {parsed.refusals[0]}{more}")
     plugin_layers = check_plugin_layers(parsed, job.plugin_nodes)
-    parsed.network.name = job.name
+    parsed.network.name = job.name.encode(errors="replace").decode()  # from a file's name
     monitor = _progress_monitor(trt)
     cache = job.options.timing_cache
     first_message = len(session.messages)
@@ -69,7 +69,6 @@ def build(job: Job) -> Built:
         )
     except PolygraphyException as error:
         reason = session.brief(next(iter(session.errors(first_message)), str(error)))
-        reason = session.plugin_error() or reason
         raise ConversionError(f"{title} could not build the engine: {reason}") from error
     _write(engine, job)
     seconds = time.perf_counter() - started
@@ -117,8 +116,11 @@ def _config(trt: Any, parsed: Parsed, job: Job, monitor: Any) -> Any:
     config = loader(parsed.builder, parsed.network)
     if not options.tf32:
         config.clear_flag(trt.BuilderFlag.TF32)  # CreateConfigRTX has no such argument
-    if options.embed:
-        config.plugins_to_serialize = [str(path.absolute()) for path in job.libraries]
+    embedded = [str(path.absolute()) for path in job.libraries] if options.embed else []
+    if options.version_compatible:  # a later runtime may lack the plugins of NVIDIA's that it uses
+        embedded += parsed.parser.get_used_vc_plugin_libraries()
+    if embedded:
+        config.plugins_to_serialize = embedded
     return config
 
 
@@ -138,8 +140,9 @@ def _profile(inputs: list[Binding], ranges: Ranges) -> Any:
     profile = Profile()
     for binding in inputs:
         name, shape = binding.name, binding.shape
-        if binding.is_shape_tensor and name not in ranges:
-            blank = format_dims(["<value>"] * (shape[0] if shape else 1))
+        count = shape[0] if shape else 1
+        if binding.is_shape_tensor and (name not in ranges or len(ranges[name][0]) != count):
+            blank = format_dims(["<value>"] * count)
             raise UsageError(
                 f"the values of input {name!r} set a shape, so the engine needs their range; "
                 f"add {name}:{blank} to --min-shapes, --opt-shapes and --max-shapes"

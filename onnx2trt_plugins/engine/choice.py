@@ -1,8 +1,9 @@
 """Which back end builds the engine, and whether it suits the local GPU."""
 
 import importlib.util
+from collections.abc import Collection
 
-from onnx2trt_plugins.backends import BACKENDS, Backend
+from onnx2trt_plugins.backends import BACKENDS, Backend, Capability
 from onnx2trt_plugins.engine import gpu
 from onnx2trt_plugins.errors import ConversionError, UsageError, suggestion
 
@@ -52,7 +53,9 @@ def no_gpu_error(backend: Backend) -> ConversionError:
     )
 
 
-def can_run(backend: Backend) -> bool:
-    """Whether this machine has a GPU that the back end's runtime accepts."""
+def can_run(backend: Backend, targets: Collection[Capability] = ()) -> bool:
+    """Whether the local GPU runs the back end's engines, if they were built for these targets."""
     device = gpu.local_gpu()
-    return device is not None and backend.runs_on(device.capability)
+    if device is None or (targets and device.capability not in targets):
+        return False
+    return backend.runs_on(device.capability)

@@ -9,13 +9,15 @@ from onnx2trt_plugins.engine.options import BuildOptions
 
 
 def python_lines(
-    backend: Backend, engine: Path, libraries: Sequence[Path], options: BuildOptions
+    backend: Backend, engine: Path, libraries: Sequence[Path], options: BuildOptions, stock: bool
 ) -> str:
+    """`stock` says that the engine may use plugins that come with TensorRT."""
     separate = [] if options.embed else libraries
     lines = ["import ctypes"] if separate else []
     lines += [
         f"import {backend.module} as trt",
         "runtime = trt.Runtime(trt.Logger())",
+        *(["trt.init_libnvinfer_plugins(runtime.logger, '')"] if stock else []),
         *(f"ctypes.CDLL({_as_file(library)!r})" for library in separate),
     ]
     if needs_host_code(libraries, options):

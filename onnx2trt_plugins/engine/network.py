@@ -22,7 +22,11 @@ class Refusal:
     reason: str
 
     def __str__(self) -> str:
-        return f"{self.op} node {self.node!r}: {self.reason}" if self.op else self.reason
+        return (
+            f"{self.op} node {self.node!r}: {self.reason}"
+            if self.op
+            else f"the model: {self.reason}"
+        )
 
 
 @dataclass(frozen=True)
@@ -100,8 +104,6 @@ def _reason(description: str) -> str:
         return "no such op or plugin; supply one with --plugin-lib and --map"
     if "not found in plugin registry" in description:
         return "it lacks this op, and no plugin took the node; `inspect` says why"
-    if complaint := session.plugin_error():
-        return complaint
     # The parser's assertions read `condition && "message"`.
     quoted = re.search(r'&& "(.*)"', description, re.DOTALL)
     return session.brief(quoted[1] if quoted else description)

@@ -1,11 +1,11 @@
-"""The options of a build, and which of them a back end refuses."""
+"""The options of a build."""
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
-from onnx2trt_plugins.backends import BACKENDS, Backend, Capability
+from onnx2trt_plugins.backends import Backend, Capability
 from onnx2trt_plugins.errors import UsageError
 
 _UNITS = {"": 0, "k": 10, "m": 20, "g": 30, "t": 40}
@@ -23,22 +23,6 @@ class BuildOptions:
     version_compatible: bool = False
     hardware_compatibility: str | None = None
     compute_capabilities: tuple[Capability, ...] = ()
-
-    def check(self, backend: Backend) -> None:
-        for field in fields(self):
-            if getattr(self, field.name) != field.default:
-                refuse_if_lacking(backend, field.name)
-
-
-def refuse_if_lacking(backend: Backend, option: str) -> None:
-    """Refuses an option by its name on a back end that would ignore it."""
-    if option in backend.lacks_options:
-        flag = "--" + option.replace("capabilities", "capability").replace("_", "-")
-        other = next(other for other in BACKENDS.values() if option not in other.lacks_options)
-        raise UsageError(
-            f"{flag} is not available with {backend.title}; "
-            f"leave it out, or use --backend {other.name}"
-        )
 
 
 def parse_workspace(size: int | str) -> int:

@@ -95,5 +95,6 @@ def _crash_message(backend: Backend, code: int, output: str) -> str:
     if code == -signal.SIGKILL:
         return f"{backend.title} was killed, most likely for lack of memory"
     how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-    last = f" after: {output.splitlines()[-1].strip()}" if output else ""
+    said = [line for line in output.splitlines() if line.strip() and not line.startswith("[INFO]")]
+    last = f" after: {said[-1].strip()}" if said else ""
     return f"{backend.title} crashed ({how}){last}; --debug shows its log"

@@ -2,7 +2,6 @@
 
 import ctypes
 import importlib
-import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -33,15 +32,9 @@ def errors(since: int = 0) -> list[str]:
     return [text for severity, text in messages[since:] if severity.endswith("ERROR")]
 
 
-def plugin_error() -> str | None:
-    """The last complaint of a plugin on our base, which goes to stderr: the parent's log file."""
-    log = os.pread(2, os.fstat(2).st_size, 0).decode(errors="replace")
-    return next(reversed(re.findall(r"^\[onnx2trt-plugins\] (.*)", log, re.MULTILINE)), None)
-
-
 def brief(text: str) -> str:
     """One line of a TensorRT message, without the places in NVIDIA's sources."""
-    text = re.sub(r"\s*In \w+ at /\S+:\d+|\[\w+\.(?:cpp|h|cc):[^\]]*\]\s*", "", text)
+    text = re.sub(r"\s*In \S+ at /\S+:\d+|\[\w+\.(?:cpp|h|cc):[^\]]*\]\s*", "", text)
     text = " ".join(re.sub(r"^.*?Error Code \d+: ", "", text).split())
     return text if len(text) <= 400 else f"{text[:400]}..."
 

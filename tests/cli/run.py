@@ -11,7 +11,8 @@ from click.testing import CliRunner
 import onnx2trt_plugins
 from onnx2trt_plugins.cli import main
 
-COMMAND = [sys.executable, "-m", "onnx2trt_plugins"]
+_SCRIPT = Path(sys.executable).with_name("onnx2trt-plugins")
+COMMAND = [str(_SCRIPT)] if _SCRIPT.exists() else [sys.executable, "-m", "onnx2trt_plugins"]
 
 
 @dataclass

@@ -42,6 +42,14 @@ def test_the_verbs_stay_functions_once_their_subpackages_are_imported():
     assert kinds.split() == ["function"] * 4
 
 
+def test_onnx_runtime_is_told_not_to_report_home():
+    setting = python(
+        "import os; os.environ.pop('ORT_DISABLE_TELEMETRY', None);"
+        "import onnx2trt_plugins; print(os.environ['ORT_DISABLE_TELEMETRY'])"
+    )
+    assert setting == "1\n"
+
+
 def test_the_version_is_the_projects():
     version = re.search(r'^version = "(.*)"', (ROOT / "pyproject.toml").read_text(), re.M)[1]
     assert onnx2trt_plugins.__version__ == version

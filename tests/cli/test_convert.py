@@ -3,6 +3,7 @@ import os
 import pty
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import onnx
 import pytest
 
 import onnx2trt_plugins
+from onnx2trt_plugins.api import verify
 from onnx2trt_plugins.engine.library import library_path
 from tests import samples
 from tests.cli import models
@@ -49,7 +51,7 @@ def test_the_sample_converts_with_its_library_report_and_load_lines():
     assert "deserialize_cuda_engine(open('peaks.engine'" in last
     check = "assert trt.get_plugin_registry().get_creator('DynamicPad', '1')"
     lines = [line for line in setup if "Runtime" not in line]
-    subprocess.run([COMMAND[0], "-c", "\n".join([*lines, check])], check=True)
+    subprocess.run([sys.executable, "-c", "\n".join([*lines, check])], check=True)
 
 
 def test_the_largest_output_is_the_bound_over_all_profiles():
@@ -75,16 +77,16 @@ def test_a_model_without_plugins_needs_no_library():
 
 def test_a_dynamic_model_prints_a_command_that_works_once_filled_in():
     models.nonzero("my model.onnx")
-    result = run("convert", "my model.onnx", "-o", "a.engine", "--fp16", "--keep", "Pad")
+    result = run("convert", "my model.onnx", "-o", "a.engine", "--fp16", "--keep=Pad", "--no-tf32")
     assert result.code == 2
     line = result.err.splitlines()[1]
-    assert "'x:<n>x4'" in line and "--fp16" in line and "--keep Pad" in line
+    assert all(part in line for part in ("'x:<n>x4'", "--fp16", "--keep Pad", "--no-tf32"))
     run(*shlex.split(line.replace("<n>", "5"))[1:]).succeeds("Wrote a.engine")
 
 
 def test_an_input_that_gives_a_shape_takes_a_range_of_values():
     models.save("(float[1, 1] x, int64[2] size) => (float[h, w] y) { y = Expand(x, size) }")
-    run(*CONVERT).fails(2, "values of input 'size'", "size:<value>x<value>")
+    run(*CONVERT, "--shapes=size:2").fails(2, "values of input 'size'", "size:<value>x<value>")
     flags = ("--min-shapes=size:1x1", "--max-shapes=size:30x40", "--report=report.json")
     run(*CONVERT, *flags).succeeds()
     assert [entry["is_shape_tensor"] for entry in report()["engine"]["inputs"]] == [False, True]
@@ -203,3 +205,44 @@ def test_the_python_function_takes_the_same_options():
     assert steps[0] == 0 and 0.5 < max(steps) <= 1
     with pytest.raises(TypeError, match="did you mean 'max_shapes'"):
         onnx2trt_plugins.convert("model.onnx", "model.engine", maxshapes="x:8x4")
+
+
+@pytest.mark.parametrize("agrees", [True, False])
+def test_with_a_gpu_verify_judges_the_engine_before_it_is_written(local_gpu, monkeypatch, agrees):
+    """No engine runs in the tests, so another ONNX file answers in its place."""
+    models.save(models.weighted())
+    answers = models.save(models.weighted(seed=0 if agrees else 1), "answers.onnx")
+
+    def compare(a, b, **keywords):
+        assert not Path("model.engine").exists()
+        return onnx2trt_plugins.compare(a, answers if b.suffix == ".engine" else b, **keywords)
+
+    monkeypatch.setattr(verify, "compare", compare)
+    local_gpu("NVIDIA L4", (8, 9))
+    result = run(*CONVERT, "--verify", "--report=report.json")
+    if agrees:
+        result.succeeds("Verified the engine")
+        assert report()["engine"]["ran"] is True
+    else:
+        result.fails(1, "--verify failed on the engine")
+    assert Path("model.engine").exists() == agrees
+    assert [entry["passed"] for entry in report()["verification"]] == [True, agrees]
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("int16[2]", "of type int16"),
+        ("string[2]", "of type object"),
+        ("seq(float[2])", "no tensor"),
+    ],
+)
+def test_an_input_that_no_engine_can_take_is_named(kind, message):
+    models.save(f"({kind} x) => ({kind} y) {{ y = Identity(x) }}")
+    run(*CONVERT).fails(1, f"input 'x' is {message}")
+
+
+def test_a_float64_input_is_said_to_become_float32():
+    models.save("(double[2] x) => (double[2] y) { y = Add(x, x) }")
+    run(*CONVERT, "--report=report.json").succeeds("input 'x' is float32")
+    assert report()["engine"]["inputs"][0]["dtype"] == "FLOAT"

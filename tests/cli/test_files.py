@@ -2,6 +2,7 @@ import resource
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from onnx import helper
 
 from onnx2trt_plugins.model import files
 from tests.cli import models
-from tests.cli.run import COMMAND, environment, run
+from tests.cli.run import environment, run
 
 X = np.random.default_rng(0).standard_normal((2, 64), np.float32)
 REWRITE = ("rewrite", "model.onnx", "-o", "new.onnx")
@@ -166,6 +167,6 @@ def test_a_kill_while_writing_leaves_the_older_output_and_its_data():
     die = (
         "import os; os.fsync = lambda _: os.kill(os.getpid(), 9); import onnx2trt_plugins.__main__"
     )
-    done = subprocess.run([COMMAND[0], "-c", die, *REWRITE], env=environment())
+    done = subprocess.run([sys.executable, "-c", die, *REWRITE], env=environment())
     assert done.returncode == -signal.SIGKILL
     assert same_results("first/model.onnx", "new.onnx")

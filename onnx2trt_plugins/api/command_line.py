@@ -1,0 +1,37 @@
+"""The `convert` command line for a set of keywords."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from onnx2trt_plugins.api.draft import Draft
+from onnx2trt_plugins.api.keywords import flag_of
+from onnx2trt_plugins.api.outputs import PathLike
+from onnx2trt_plugins.engine.profiles import shape_arguments
+
+
+def convert_command(draft: Draft, output: PathLike | None, keywords: Mapping[str, Any]) -> str:
+    """It has blanks for the shapes that are still needed."""
+    words = ["onnx2trt-plugins", "convert", _as_argument(draft.path)]
+    words += ["-o", _as_argument(output)] if output else []
+    words += shape_arguments(draft.inputs, draft.profiles)
+    for keyword, value in keywords.items():
+        if not keyword.endswith("_shapes") and keyword != "progress":
+            words += _option(keyword, value)
+    return shlex.join(words)
+
+
+def _option(keyword: str, value: Any) -> list[str]:
+    flag = flag_of(keyword)
+    if keyword == "tf32":
+        return [] if value else ["--no-tf32"]
+    if isinstance(value, bool | Mapping):
+        return [flag] if value else []
+    if keyword == "workspace" and isinstance(value, int):
+        value = f"{value}B"
+    values = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return [word for each in values for word in (flag, str(each))]
+
+
+def _as_argument(path: PathLike) -> str:
+    return f"./{path}" if str(path).startswith("-") else str(path)
