@@ -131,3 +131,28 @@ def test_heatmap_keypoints_with_no_boxes_and_wild_ones():
     np.testing.assert_allclose(scores[2:6], 0, atol=1e-3)
     tame = assert_agrees(HeatmapKeypoints(), [maps[6:], WILD_BOXES[6:]])
     np.testing.assert_array_equal(tame[1], scores[6:])
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("op", [PasteMasks(), PyramidRoiAlign((1.0,), 64, 64, 1)])
+def test_outputs_of_more_than_2_to_the_31_elements(op):
+    if host.cuda.free_memory() < 6 << 30:
+        pytest.skip("needs 6 GB of free GPU memory")
+    rng = np.random.default_rng(0)
+    boxes = cases.boxes(rng, 2100, 60, 60, margin=0)
+    if isinstance(op, PasteMasks):
+        masks, size = rng.random((2100, 1, 8, 8)).astype(np.float16), np.array([1024, 1024])
+        inputs, last = [masks, boxes, size], [masks[-1:], boxes[-1:], size]
+    else:
+        map_ = rng.random((1, 256, 60, 60)).astype(np.float16)
+        inputs, last = [boxes, map_], [boxes[-1:], map_]
+    call = host.Plugin(host.DefinedNode.of_op(op, inputs).node).prepare(inputs)
+    buffers = [host.cuda.Buffer(x.nbytes) for x in (*inputs[:2], *call.outputs)]
+    for buffer, x in zip(buffers, inputs[:2], strict=False):
+        host.cuda.upload(buffer.address, x)
+    call.bind([buffer.address for buffer in buffers[:2]], [buffers[2].address], 0)
+    call.enqueue()
+    (expected,) = run_plugin(op, last)
+    end = buffers[2].address + call.outputs[0].nbytes
+    assert expected.any()
+    assert_same([host.cuda.download(end - expected.nbytes, expected.shape, np.float16)], [expected])

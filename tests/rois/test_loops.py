@@ -11,7 +11,8 @@ from onnx2trt_plugins.errors import UsageError
 from onnx2trt_plugins.model import files
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.runtime import RunError, Session
-from onnx2trt_plugins.rewrite.pipeline import prepare
+from onnx2trt_plugins.rewrite.options import RewriteOptions
+from onnx2trt_plugins.rewrite.pipeline import prepare, rewrite_model
 from onnx2trt_plugins.rewrite.rules import heatmap_keypoints, paste_masks
 from tests import samples
 from tests.boxes.rewriting import ops, rewritten
@@ -164,3 +165,15 @@ def test_raw_masks_are_refused_where_the_model_needs_the_images():
 def test_raw_masks_say_so_where_nothing_is_pasted():
     result = rewrite(loop_of("HeatmapKeypoints"), raw_masks=True)
     assert "changes nothing" in result.reasons("kept")
+
+
+@pytest.mark.parametrize("name", SAMPLES.values())
+def test_padded_outputs_start_with_the_true_ones_and_end_in_zeros(name):
+    original, given = onnx.load(samples.path(name)), samples.feeds(name)
+    model = load(original)
+    rewrite_model(model, RewriteOptions(static_outputs=True))
+    expected = Session(original).run(given)
+    for want, got in zip(expected, Session(model.to_proto()).run(given), strict=False):
+        assert len(want) > 0
+        np.testing.assert_allclose(got[: len(want)], want, atol=1e-3)
+        assert not got[len(want) :].any()
