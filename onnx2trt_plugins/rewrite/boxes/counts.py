@@ -17,6 +17,7 @@ from onnx2trt_plugins.rewrite.boxes.trace import (
     ARITHMETIC,
     COMPARISONS,
     GATHERS,
+    MEASURES,
     Block,
     Trace,
     describe,
@@ -33,6 +34,9 @@ def least_of(trace: Trace, element: Array) -> tuple[float, set[float]]:
         return (math.inf if number >= UNLIMITED else number), set()
     if (plain := algebra(element).affine()) and plain[::2] == (1, 0):
         element = plain[1].ids
+    if trace.op(element) == "Cast":  # before opset 12, Min took only floats
+        cap, others = least_of(trace, trace.operands(element)[0])
+        return math.floor(cap) if cap < math.inf else cap, others
     extreme = algebra.extreme(element)
     parts = extreme[1] if extreme and extreme[0] == "Min" else []
     if trace.op(element) == "Clip" and len(operands := trace.operands(element)) == 3:
@@ -112,10 +116,17 @@ def _branch_nodes(trace: Trace, node: Node) -> list[Node]:
     return g.all_nodes(trace.branch(node)) if node.op == "If" else []
 
 
-def account(trace: Trace, nodes: Sequence[Node], heads: Collection[Block] = ()) -> None:
+def account(
+    trace: Trace, nodes: Sequence[Node], outputs: Sequence[Tensor], heads: Collection[Block]
+) -> None:
     """Decline a cut with a node that could act on other rows or sizes than the traced ones."""
-    for node in nodes:
+    read = {tensor.name for tensor in outputs}
+    for node in reversed(nodes):
         output = node.outputs[0]
+        is_read = any(tensor.name in read for tensor in node.outputs)
+        if is_read and node.op not in MEASURES:
+            returned = trace.branch(node).outputs if node.op == "If" else []
+            read.update(tensor.name for tensor in (*node.inputs, *returned))
         if node.op in trace.ctx.options.keep:
             raise Declined(f"{describe(node)} is to be kept")
         if node.op == "If":
@@ -125,7 +136,7 @@ def account(trace: Trace, nodes: Sequence[Node], heads: Collection[Block] = ()) 
         elif node.op == "Slice" and (found := slice_limit(trace, node)):
             if found[0].op == "NonZero":
                 raise Declined(f"{describe(node)} keeps only the first boxes that pass a filter")
-        elif node.op in ARITHMETIC and trace.is_index(output):
+        elif is_read and node.op in ARITHMETIC and trace.is_index(output):
             _check_index_arithmetic(trace, node)
         if node.op != "Shape" and (not trace.is_moved(output) or _is_picking(trace, node)):
             _check_all_seen(trace, node, heads)

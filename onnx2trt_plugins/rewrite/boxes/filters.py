@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,14 +47,25 @@ class Filters:
             return self.read(trace.operands(mask)[0], not passes)
         if comparison := self.algebra.comparison(mask):
             test, larger, smaller = comparison
+            if test == "gt" and not passes and self._counts_failures(larger, smaller):
+                return self._read_all(trace.reduced(larger).T, False)
             opposite = "ge" if test == "gt" else "gt"
             return self._compare(*comparison if passes else (opposite, smaller, larger))
         joins = ("And", "ReduceMin", "Cast") if passes else ("Or", "ReduceMax", "Cast")
         if op not in joins or not self._is_truth(mask):
             raise Declined(f"a filter, from {trace.name(mask)}, is not a series of comparisons")
-        parts = trace.reduced(mask).T if op in REDUCTIONS else trace.operands(mask)
-        on_box = [self.read(np.ascontiguousarray(part), passes) for part in parts]
+        return self._read_all(
+            trace.reduced(mask).T if op in REDUCTIONS else trace.operands(mask), passes
+        )
+
+    def _read_all(self, masks: Iterable[Array], passes: bool) -> bool:
+        on_box = [self.read(np.ascontiguousarray(mask), passes) for mask in masks]
         return any(on_box)
+
+    def _counts_failures(self, total: Array, bound: Array) -> bool:
+        """The tracing exporter spells `any` as a sum above zero."""
+        is_sum = self.algebra.trace.op(total) == "ReduceSum"
+        return is_sum and self._is_truth(total) and self.algebra(bound).number == 0
 
     def _is_truth(self, ids: Array) -> bool:
         trace = self.algebra.trace

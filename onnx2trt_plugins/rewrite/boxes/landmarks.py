@@ -11,7 +11,14 @@ from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.facts import Source
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.rewrite.boxes.choices import SELECTING
-from onnx2trt_plugins.rewrite.boxes.trace import ARITHMETIC, MOVING, REDUCTIONS, Trace, moved_inputs
+from onnx2trt_plugins.rewrite.boxes.trace import (
+    ARITHMETIC,
+    MEASURES,
+    MOVING,
+    REDUCTIONS,
+    Trace,
+    moved_inputs,
+)
 from onnx2trt_plugins.rewrite.context import Context
 
 _REACH = 200
@@ -71,7 +78,18 @@ def box_tensors(ctx: Context, exp: Node, chosen: bool) -> list[Tensor]:
     fours = [t for t in tensors if (ctx.facts[t].shape or (0,))[-1] == 4 and ctx.is_used(t)]
     if chosen:
         fours = [t for t in fours if _choosing(trace, t) == ["TopK"]]
-    return [t for t in reversed(fours) if np.issubdtype(ctx.facts[t].dtype, np.floating)]
+    fours = [t for t in reversed(fours) if np.issubdtype(ctx.facts[t].dtype, np.floating)]
+    following = {tensor.name for tensor in tensors}
+    return sorted(fours, key=lambda tensor: not _is_only_exit(ctx, tensor, following))
+
+
+def _is_only_exit(ctx: Context, tensor: Tensor, following: Collection[str]) -> bool:
+    """Whether nothing else uses the steps that lead to the tensor, so that they can go."""
+    nodes, _ = g.upstream([tensor], lambda t: t.name not in following)
+    inside = set(map(id, nodes))
+    steps = [t for node in nodes for t in node.outputs if t is not tensor]
+    users = (user for t in steps for user in t.outputs if user.op not in MEASURES)
+    return not any(map(ctx.is_output, steps)) and all(id(user) in inside for user in users)
 
 
 def _choosing(trace: Trace, tensor: Tensor) -> list[str]:

@@ -21,7 +21,7 @@ from onnx2trt_plugins.rewrite.boxes.counts import (
     slice_limit,
     top_k_cap,
 )
-from onnx2trt_plugins.rewrite.boxes.trace import MEASURES, Trace, describe
+from onnx2trt_plugins.rewrite.boxes.trace import MEASURES, Block, Trace, describe
 
 CORNERS = ("x1", "y1", "x2", "y2")
 _RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
@@ -214,7 +214,7 @@ class _Reader:
 
     def size(self, tensor: Tensor, rows: int, cap: float) -> Size | None:
         trace, terms = self.trace, self.trace.facts[tensor].elements()
-        if terms is None or self._is_guarded(tensor) or not self.follows(tensor):
+        if terms is None or self._is_guarded(tensor):
             return None
         dims: list[int | str] = []
         for term, element in zip(terms, trace.ids(tensor).ravel(), strict=True):
@@ -225,14 +225,18 @@ class _Reader:
                 dims.append(term)
             elif self.batched and value[0] == len(self.kept) != rows:
                 dims.append("images")
-            elif value[0] == rows and self._cap_of_size(ids, block.tensor) == cap:
+            elif value[0] == rows and self._cap_of_size(ids, block) == cap:
                 dims.append("rows")
             else:
                 return None
         return Size(tensor, trace.shape(tensor), tuple(dims))
 
-    def _cap_of_size(self, element: Array, tensor: Tensor) -> float:
-        return min(least_of(self.trace, element)[0], limit(self.trace, self.last, tensor))
+    def _cap_of_size(self, element: Array, block: Block) -> float | None:
+        measures = block.node is not None and block.op in MEASURES
+        counted = block.node.inputs[0] if block.node and measures else block.tensor
+        if not self.follows(counted):
+            return None
+        return min(least_of(self.trace, element)[0], limit(self.trace, self.last, counted))
 
 
 def read_ending(
@@ -297,8 +301,11 @@ def _sizes_in_use(
 ) -> list[Size]:
     """The dimensions of tensors that will be gone, where the rest of the model reads them."""
     trace = reader.trace
-    cut = nodes_of(trace, [output.tensor for output in outputs], lambda t: not trace.choices(t))
-    gone = {id(node) for node in cut}
+
+    def is_before(tensor: Tensor) -> bool:
+        return trace.facts[tensor].source == Source.DATA and not trace.choices(tensor)
+
+    gone = set(map(id, nodes_of(trace, [output.tensor for output in outputs], is_before)))
 
     def counted(tensor: Tensor) -> list[Tensor]:
         return [t for t in uses(trace, tensor) if trace.facts[t].source < Source.DATA]

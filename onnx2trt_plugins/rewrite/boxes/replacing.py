@@ -28,12 +28,13 @@ def replace_stage(
     trace, roots = probes.stage.trace, probes.roots()
     measured = _measured(trace, old, roots)
     names = {tensor.name for tensor in (*roots, *measured)}
-    account(trace, nodes_of(trace, old, lambda t: t.name in names), probes.stage.blocks)
+    account(trace, nodes_of(trace, old, lambda t: t.name in names), old, probes.stage.blocks)
     cases = probes.cases(samples, measured)
     edit.replace(old, new, inputs=[*roots, *measured], cases=cases, compare=same_boxes)
     # That the same stage is not another op is no news.
     findings = edit.ctx.findings
-    findings[:] = [f for f in findings if (f.action, f.node) != ("declined", edit.label)]
+    stale = ("declined", "RegionProposals", edit.label)
+    findings[:] = [f for f in findings if (f.action, f.op, f.node) != stale]
 
 
 def _measured(trace: Trace, outputs: Sequence[Tensor], roots: Sequence[Tensor]) -> list[Tensor]:

@@ -56,7 +56,7 @@ def first_readable(candidates: list[Facts], read: Callable[[Facts, bool], T]) ->
         for sample in candidates:
             try:
                 return read(sample, strict)
-            except (RunError, TooSmall) as error:
+            except (RunError, TooSmall, IndexError, ValueError) as error:  # NumPy's, for shapes
                 problem = str(error)
             except RecursionError:
                 raise Declined("the subgraph is too deep to follow") from None

@@ -27,7 +27,7 @@ from onnx2trt_plugins.rewrite.context import Context
 GATHERS = frozenset({"Gather", "GatherND", "GatherElements"})
 SCATTERS = frozenset({"ScatterND", "ScatterElements"})
 MEASURES = frozenset({"Shape", "Size"})
-REDUCTIONS = frozenset({"ReduceMax", "ReduceMin", "ReduceProd"})
+REDUCTIONS = frozenset({"ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum"})
 COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 _AFFINE = frozenset({"Add", "Sub", "Mul", "Div", "Relu", "Clip"})
 ARITHMETIC = (
