@@ -13,6 +13,7 @@ CONSTANTS = {
     "third": [3],
     "last": [-1],
     "ten": [10],
+    "column": [-1, 1],
     "w": normal(4, 4),
 }
 ROWS = """score = Gather<axis=1>(x, nought) mask = Greater(score, zero) i = NonZero(mask)
@@ -35,6 +36,12 @@ PADDABLE = {
     "transposed": ("a = Transpose(r) y = MatMul(w, a)", 2),
     "flattened": ("y = Reshape(r, last)", 1),
     "first rows": ("y = Slice(r, first, third)", 2),
+    "divided by their number": ("s = Size(r) k = Cast<to=1>(s) y = Div(r, k)", 2),
+    "joined across images and parted": (
+        "a = Transpose(r) s = Shape(a) b = Reshape(a, column) c = Exp(b)"
+        " d = Reshape<allowzero=1>(c, s) y = Transpose(d)",
+        2,
+    ),
     "largest": ("a = ReduceMax(r) y = Sub(r, a)", 2),
     "joined": ("a = Neg(r) y = Concat<axis=0>(r, w, a)", 2),
     "filtered again": (
@@ -81,13 +88,21 @@ def test_static_outputs_hold_the_rows_then_zeros(name):
         "y = ReduceMean(r, first)",
         "y = Slice(r, second, ten)",
         "a = Transpose(r) y = MatMul(r, a)",
-        "s = Size(r) k = Cast<to=1>(s) y = Div(r, k)",
+        "a = Concat<axis=1>(r, r) b = Transpose(a) y = Reshape(b, column)",
         "a = Transpose(r) b = Reshape(a, last) y = Unsqueeze(b, second)",
     ],
 )
 def test_static_outputs_are_refused_where_rows_mix(body):
     with pytest.raises(ConversionError, match="drop --static-outputs"):
         rewrite(model(body, 2), static_outputs=True)
+
+
+def test_a_size_that_is_an_output_stays_true():
+    text = f"m (float[n,4] x) => (int64[2] y) {{ {ROWS} y = Shape(r) }}"
+    result = rewrite(parse(text, **CONSTANTS), static_outputs=True)
+    assert result.size_tensors == 0
+    for x in inputs():
+        result.agrees(x=x)
 
 
 def loop(body):

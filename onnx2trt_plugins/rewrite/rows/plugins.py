@@ -26,13 +26,17 @@ def follow(twins: Twins, node: Node, forced: bool) -> None:
     op, sized = op_of(node), has_size_tensor(node)
     if sized:
         op = dataclasses.replace(op, padded=True)  # type: ignore[call-arg]
-    sizes = {twins.rows[node.inputs[index].name].size for index in axes}
-    if len(sizes) > 1 or (op.large_output and not forced):
+    rows = twins.layout(node)
+    if op.large_output and not forced:
         raise Declined("it runs on the trimmed rows")
     if node.op == "OrderedNonZero" and axes:
         inputs, axes = [twins.masked(twins.rows[node.inputs[0].name])], {}
-    if axes:
-        results = op.on_padded_rows(b, inputs, axes, twins.count(sizes.pop()))
+    run = rows.run if rows else None
+    if rows and axes:
+        count = twins.used(rows) if run is None else twins.slots(rows.tensor, rows.axis)
+        results = op.on_padded_rows(b, inputs, axes, count)
+        if run and any(axis is None for _, axis in results or ()):
+            results = None
     else:
         results = [(tensor, None) for tensor in op.add(b, *inputs)]
     if results is None or (not sized and node.attrs.get("padded") and twins.axes(node)):
@@ -40,15 +44,17 @@ def follow(twins: Twins, node: Node, forced: bool) -> None:
     for old, (new, axis) in zip(node.outputs, results, strict=True):
         if sized and old is node.outputs[0]:
             twins.add(old, new, results[-1][0])
+        elif axis is None:
+            twins.same(old, new)
         else:
-            (twins.same if axis is None else twins.add)(old, new)
+            twins.add(old, new, run=run)
 
 
 def _trim(twins: Twins, node: Node) -> None:
     if twins.axes(node):
         raise Declined("its rows are trimmed already")
     b, (count, *tensors) = twins.b, node.inputs
-    slots = b.Cast(b.Gather(b.Shape(tensors[0]), node.attrs["axes"][0]), to=np.int32)
+    slots = twins.slots(tensors[0], node.attrs["axes"][0])
     count = b.Min(b.Max(b.Reshape(count, []), np.int32(0)), slots)
     for old, new in zip(node.outputs, tensors, strict=False):
         twins.add(old, new, count)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.evaluate import ELEMENTWISE
 from onnx2trt_plugins.model.fact import Dim, Source
 from onnx2trt_plugins.model.graph import Node, Tensor
+from onnx2trt_plugins.model.shapes import SHAPE_INPUTS
 from onnx2trt_plugins.rewrite.rows.twins import Rows, Twins
 
 _ANY_AXIS = frozenset(ELEMENTWISE) | {
@@ -58,6 +60,32 @@ def _on_bounds(twins: Twins, node: Node) -> None:
         twins.bounds[old.name] = new
         if twins.facts[old].source <= Source.SHAPE:
             twins.same(old, new)
+    if results := _on_counts(twins, node):
+        twins.values.update(zip((tensor.name for tensor in node.outputs), results, strict=True))
+
+
+def _on_counts(twins: Twins, node: Node) -> list[Tensor] | None:
+    b, rows = twins.b, twins.rows.get(node.inputs[0].name)
+    if rows is None:
+        counted = {
+            i
+            for i, t in enumerate(node.inputs)
+            if t.name in twins.bounds and t.name not in twins.equal
+        }
+        if counted & {*SHAPE_INPUTS.get(node.op, ())} or any(
+            node.inputs[i].name not in twins.values for i in counted
+        ):
+            return None
+        return twins.copy(
+            node, [twins.values[t.name] if i in counted else t for i, t in enumerate(node.inputs)]
+        )
+    if rows.run is not None:
+        return None
+    is_rows = np.arange(b.rank(rows.tensor)) == rows.axis
+    shape = b.Where(is_rows, b.Cast(twins.used(rows), to=np.int64), b.Shape(rows.tensor))
+    if node.op == "Size":
+        return [b.ReduceProd(shape, keepdims=0)]
+    return [b.Slice(shape, [node.attrs.get("start", 0)], [node.attrs.get("end", is_rows.size)])]
 
 
 def _mixes() -> Declined:
@@ -70,13 +98,11 @@ def _axis(twins: Twins, node: Node, default: int) -> int:
 
 def _keep_rows(twins: Twins, node: Node, inputs: list[Tensor] | None = None) -> None:
     """The same node on the twins, where each result has the rows of each input."""
-    sizes = {twins.row_axis(tensor)[1] for tensor in node.outputs}
-    sizes |= {twins.rows[t.name].size for t in node.inputs if t.name in twins.rows}
-    if len(sizes) != 1:
+    rows, sizes = twins.layout(node), {twins.row_axis(tensor)[1] for tensor in node.outputs}
+    if len(sizes) != 1 or (rows and rows.size not in sizes):
         raise _mixes()
-    twins.count(sizes.pop())
     for old, new in zip(node.outputs, twins.copy(node, inputs or twins.inputs(node)), strict=True):
-        twins.add(old, new)
+        twins.add(old, new, run=rows.run if rows else None)
 
 
 def _row_by_row(twins: Twins, node: Node) -> None:
@@ -102,17 +128,20 @@ def _range(twins: Twins, node: Node) -> None:
 
 
 def _reshape(twins: Twins, node: Node) -> None:
-    """Used rows stay in front as long as as many elements come before the row axis."""
-    source, result = node.inputs[0], node.outputs[0]
-    if source.name not in twins.rows:
+    """Rows keep their places if the axes before them do, or if these join or leave their axis."""
+    rows, result = twins.rows.get(node.inputs[0].name), node.outputs[0]
+    if rows is None:
         raise _mixes()
-    before = [
-        twins.facts.symbols.product((twins.facts[t].shape or ())[: twins.row_axis(t)[0]])
-        for t in (source, result)
-    ]
-    if before[0] != before[1]:
-        raise _mixes()
-    twins.add(result, twins.copy(node, twins.inputs(node))[0])
+    axis, size = twins.row_axis(result)
+    old, new = twins.facts[node.inputs[0]].shape or (), twins.facts[result].shape or ()
+    product, run = twins.facts.symbols.product, rows.run
+    if product(old[: rows.axis]) != product(new[:axis]) or (run and size != rows.size):
+        if product(old[: rows.axis + 1]) != product(new[: axis + 1]) or run not in (None, size):
+            raise _mixes()
+        run = None if run else rows.size
+        if run and twins.facts.symbols.quotient(size, run) is None:
+            raise _mixes()
+    twins.add(result, twins.copy(node, twins.inputs(node))[0], run=run)
 
 
 def _numbers(twins: Twins, node: Node, index: int, default: list[int]) -> list[Dim]:
@@ -137,8 +166,8 @@ def _slice(twins: Twins, node: Node) -> None:
         if int(axis) % twins.b.rank(node.inputs[0]) == rows.axis:
             if (start, step) != (0, 1) or not isinstance(end, int) or end < 0:
                 raise _mixes()
-            count = twins.b.Min(twins.count(rows.size), np.int32(min(end, 2**31 - 1)))
-    twins.add(node.outputs[0], twins.copy(node, twins.inputs(node))[0], count)
+            count = twins.b.Min(twins.used(rows), np.int32(min(end, 2**31 - 1)))
+    twins.add(node.outputs[0], twins.copy(node, twins.inputs(node))[0], count, rows.run)
 
 
 def _gather(twins: Twins, node: Node) -> None:
@@ -158,7 +187,7 @@ def _gather(twins: Twins, node: Node) -> None:
         return _keep_rows(twins, node)
     if data is not None:  # negative indices count back from the last used row
         zero = np.zeros((), b.dtype(inputs[1]))
-        behind = b.Add(inputs[1], b.cast(twins.count(data.size), zero.dtype))
+        behind = b.Add(inputs[1], b.cast(twins.used(data), zero.dtype))
         inputs[1] = b.Where(b.Less(inputs[1], zero), behind, inputs[1])
     (result,) = twins.copy(node, inputs)
     (twins.same if index is None else twins.add)(node.outputs[0], result)
@@ -174,7 +203,7 @@ def _scatter(twins: Twins, node: Node) -> None:
     data, _, updates = twins.inputs(node)
     dims = b.Shape(data, end=width)
     spare = b.Mul(dims, [1] + [0] * (width - 1))
-    targets = twins.masked(Rows(b.Mod(index.tensor, dims), 0, index.size), spare)
+    targets = twins.masked(replace(index, tensor=b.Mod(index.tensor, dims)), spare)
     longer = b.Concat(data, b.Slice(data, [0], [1], [0]), axis=0)
     (result,) = twins.copy(node, [longer, targets, updates])
     twins.same(node.outputs[0], b.Slice(result, [0], [-1], [0]))
@@ -190,8 +219,8 @@ def _concat(twins: Twins, node: Node) -> None:
     source = positions = twins.positions(joined, axis)
     end = b.tensor(np.int32(0))
     for old, new in list(zip(node.inputs, inputs, strict=True))[:-1]:
-        slots = b.Cast(b.Gather(b.Shape(new), axis), to=np.int32)
-        used = twins.count(twins.rows[old.name].size) if old.name in twins.rows else slots
+        slots = twins.slots(new, axis)
+        used = twins.used(twins.rows[old.name]) if old.name in twins.rows else slots
         end = b.Add(end, used)
         source = b.Where(b.Less(positions, end), source, b.Add(source, b.Sub(slots, used)))
     source = twins.masked(Rows(source, 0, twins.row_axis(node.outputs[0])[1]))
@@ -233,7 +262,7 @@ def _pad(twins: Twins, node: Node) -> None:
         raise _mixes()
     (result,) = twins.copy(node, twins.inputs(node))
     fill = g.optional_input(node, 2)
-    rows = Rows(result, rows.axis, rows.size)
+    rows = replace(rows, tensor=result)
     twins.same(node.outputs[0], twins.masked(rows, 0 if fill is None else fill))
 
 

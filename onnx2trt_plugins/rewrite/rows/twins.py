@@ -21,6 +21,8 @@ class Rows:
     tensor: Tensor
     axis: int
     size: Dim
+    run: Dim | None = None
+    """Set where the axis joins several images: each has `run` used rows, then its unused ones."""
 
 
 class Twins:
@@ -29,6 +31,8 @@ class Twins:
         self.rows: dict[str, Rows] = {}
         self.bounds: dict[str, Tensor] = {}
         """Shape arithmetic redone on the twins' shapes."""
+        self.values: dict[str, Tensor] = {}
+        """Shape arithmetic redone on the counts: true values, but not usable as shapes."""
         self.equal: dict[str, tuple[Tensor, Tensor]] = {}
         """Originals, each with a tensor of the same value that needs no size tensor."""
         self.counts: dict[Dim, Tensor] = {}
@@ -57,13 +61,29 @@ class Twins:
             self.counts[size] = total
         return self.counts[size]
 
-    def add(self, old: Tensor, new: Tensor, count: Tensor | None = None) -> None:
+    def used(self, rows: Rows) -> Tensor:
+        """The number of used rows, where these come first."""
+        if rows.run is not None:
+            raise Declined("the rows of several images are joined there")
+        return self.count(rows.size)
+
+    def add(
+        self, old: Tensor, new: Tensor, count: Tensor | None = None, run: Dim | None = None
+    ) -> None:
         """Record `new` as the twin of `old`, with the count of a size that starts here."""
         axis, size = self.row_axis(old)
         if count is not None:
             self.counts.setdefault(size, count)
-        self.count(size)
-        self.rows[old.name] = Rows(new, axis, size)
+        if run is None:
+            self.count(size)
+        self.rows[old.name] = Rows(new, axis, size, run)
+
+    def layout(self, node: Node) -> Rows | None:
+        """One of the node's inputs' twins, which must all have the same rows."""
+        rows = [self.rows[tensor.name] for tensor in node.inputs if tensor.name in self.rows]
+        if len({(each.size, each.run) for each in rows}) > 1:
+            raise Declined("its inputs have different rows")
+        return rows[0] if rows else None
 
     def same(self, old: Tensor, new: Tensor) -> None:
         self.equal[old.name] = old, new
@@ -79,9 +99,10 @@ class Twins:
             if tensor.name in self.rows:
                 tensor = self.rows[tensor.name].tensor
             elif tensor.name in self.bounds and tensor.name not in self.equal:
-                if index not in SHAPE_INPUTS.get(node.op, ()):
+                as_shape = index in SHAPE_INPUTS.get(node.op, ())
+                tensor = (self.bounds if as_shape else self.values).get(tensor.name)
+                if tensor is None:
                     raise Declined("it computes with the count itself")
-                tensor = self.bounds[tensor.name]
             elif tensor.name and self.facts[tensor].data_dependent:
                 raise Declined("another of its inputs has a data-dependent size")
             tensors.append(tensor)
@@ -95,10 +116,14 @@ class Twins:
         b = self.b
         return b.Cast(b.Range(0, b.Gather(b.Shape(tensor), axis), 1), to=np.int32)
 
+    def slots(self, tensor: Tensor, axis: int) -> Tensor:
+        """The size of an axis, as a 0-D int32."""
+        return self.b.Cast(self.b.Gather(self.b.Shape(tensor), axis), to=np.int32)
+
     def masked(self, rows: Rows, fill: Any = 0) -> Tensor:
         """The twin with `fill` in its unused rows."""
         b, dtype = self.b, self.b.dtype(rows.tensor)
-        valid = b.Less(self.positions(rows.tensor, rows.axis), self.count(rows.size))
+        valid = b.Less(self.positions(rows.tensor, rows.axis), self.used(rows))
         if after := b.rank(rows.tensor) - rows.axis - 1:
             valid = b.Unsqueeze(valid, list(range(1, after + 1)))
         if dtype == np.bool_ and isinstance(fill, int) and not fill:

@@ -74,13 +74,17 @@ def _move(
     with ctx.attempt("TrimRows", sized[0], scope) as edit:
         twins = Twins(edit)
         reasons = _follow(twins, scope, starts, forced)
+        for tensor in scope.outputs if forced else ():
+            if tensor.name in twins.values:
+                twins.same(tensor, twins.values[tensor.name])
+        twins.rows = {name: rows for name, rows in twins.rows.items() if rows.run is None}
         plan = _plan(twins, scope, reasons)
+        ends = [tensor for group in plan.groups.values() for tensor in group]
         static = forced and scope is ctx.model.graph
-        if forced and (plan.stops or (plan.groups and not static)):
-            node, reason = (*plan.stops, (sized[0], "its size leaves the loop"))[0]
+        if forced and (plan.stops or not all(static and ctx.is_output(t) for t in ends)):
+            node, reason = (*plan.stops, (sized[0], "its rows cannot be padded to the end"))[0]
             way_out = "drop --static-outputs" if static else "TensorRT allows none inside a Loop"
             ctx.refuse(node.op, node, f"it needs a data-dependent size, as {reason}; {way_out}")
-        ends = [tensor for group in plan.groups.values() for tensor in group]
         before, after = len(sized), 0 if static else len(plan.groups) + len(plan.remaining)
         only_trims = all(node.op == "TrimRows" for node in sized if starts(node))
         moved = any(not g.is_plugin(g.producer(tensor), "TrimRows") for tensor in ends)
@@ -147,6 +151,8 @@ def _plan(twins: Twins, scope: Graph, reasons: dict[int, str]) -> Plan:
         if rows:
             plan.groups.setdefault((rows.size, depth[tensor.name]), []).append(tensor)
         elif needs and tensor.name not in twins.equal and id(node) not in seen:
+            if id(node) not in reasons and any(t.name in twins.rows for t in g.reads(node)):
+                reasons[id(node)] = "its result cannot be padded"
             seen.add(id(node))
             plan.remaining += [node] * has_size_tensor(node)
             plan.stops += [(node, reasons[id(node)])] if id(node) in reasons else []
