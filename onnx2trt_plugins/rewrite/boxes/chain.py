@@ -108,7 +108,7 @@ def pair_codes(rows: Array, classes: Array, width: int) -> Array:
 
 def _all_rows(stage: Stage, level: int, image: int) -> Array:
     heads = stage.levels[level].heads
-    rows = np.arange(heads.rows)
+    rows = np.arange(heads.rows)[stage.window]
     if stage.order == "ahw":
         rows = rows.reshape(-1, heads.sizes["a"]).T.ravel()
     return rows + (level * LEVEL + image * heads.rows)

@@ -119,6 +119,8 @@ class Stage:
     def __init__(self, trace: Trace, levels: Sequence[Level]) -> None:
         self.trace, self.levels = trace, list(levels)
         self.order = "hwa"
+        self.window = slice(None)
+        """The rows in use, where one list holds those of several images."""
 
     def identify(self, ids: Array) -> Array:
         """The code of the row that each element is computed from, or -1."""

@@ -17,11 +17,15 @@ _PAIRS = 600
 
 def ends_a_detector(ctx: Context, nms: Node) -> bool:
     """Whether boxes are gathered by the result, and it is no proposal stage that declined."""
-    picked = _picked(ctx, nms)
-    if _kept_boxes(ctx, picked) is None:
+    if _kept_boxes(ctx, nms) is None:
         return False
-    labelled = any(ctx.facts[t].dtype.kind == "i" for t in _results(ctx, nms, picked))  # type: ignore[union-attr]
-    return labelled or not may_propose(ctx, *(sources(ctx, t) for t in nms.inputs[1::-1]))
+    heads = (sources(ctx, tensor) for tensor in nms.inputs[1::-1])
+    return gives_labels(ctx, nms) or not may_propose(ctx, *heads)
+
+
+def gives_labels(ctx: Context, nms: Node) -> bool:
+    """Whether integers that it chose leave the model: what tells one class from proposals."""
+    return any(t is output for t in _indices(ctx, nms) for output in ctx.model.graph.outputs)
 
 
 def _indices(ctx: Context, nms: Node) -> list[Tensor]:
@@ -34,7 +38,12 @@ def _indices(ctx: Context, nms: Node) -> list[Tensor]:
                 later += guard.outputs
         for other in later:
             dtype = ctx.facts[other].dtype if other.name else None
-            if dtype is not None and dtype.kind in "ib" and other.name not in seen:
+            is_index = dtype is not None and dtype.kind in "ib"
+            if (
+                is_index
+                and other.name not in seen
+                and not g.is_standard(g.producer(other), "NonZero")
+            ):
                 seen.add(other.name)
                 tensors.append(other)
     return tensors
@@ -50,14 +59,8 @@ def _picked(ctx: Context, nms: Node) -> list[Tensor]:
     ]
 
 
-def _results(ctx: Context, nms: Node, picked: list[Tensor]) -> list[Tensor]:
-    """What is gathered, and what leaves the model as integers: labels are among them."""
-    leaving = [t for t in _indices(ctx, nms) if any(t is o for o in ctx.model.graph.outputs)]
-    return [t for t in picked + leaving if ctx.facts[t].dtype is not None]
-
-
-def _kept_boxes(ctx: Context, picked: list[Tensor]) -> Tensor | None:
-    return next((tensor for tensor in picked if _is_box_list(ctx, tensor)), None)
+def _kept_boxes(ctx: Context, nms: Node) -> Tensor | None:
+    return next((tensor for tensor in _picked(ctx, nms) if _is_box_list(ctx, tensor)), None)
 
 
 def _is_box_list(ctx: Context, tensor: Tensor) -> bool:
@@ -79,7 +82,7 @@ def at_heads(ctx: Context, nms: Node) -> set[str]:
 
 def at_boxes(ctx: Context, nms: Node) -> set[str]:
     """Also the boxes as they were last computed, and whatever was chosen before that."""
-    boxes: Tensor = _kept_boxes(ctx, _picked(ctx, nms))
+    boxes: Tensor = _kept_boxes(ctx, nms)
     tensor = boxes
     while g.is_standard(node := g.producer(tensor), *MOVING, "Cast") and node.op != "Concat":
         tensor = node.inputs[0]

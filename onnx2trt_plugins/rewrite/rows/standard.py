@@ -156,11 +156,15 @@ def _numbers(twins: Twins, node: Node, index: int, default: list[int]) -> list[D
 
 def _slice(twins: Twins, node: Node) -> None:
     rows = twins.rows.get(node.inputs[0].name)
-    if rows is None or any(map(twins.touches, node.inputs[1:])):
+    if rows is None:
         raise _mixes()
     starts, ends = _numbers(twins, node, 1, []), _numbers(twins, node, 2, [])
     axes = _numbers(twins, node, 3, list(range(len(starts))))
     steps = _numbers(twins, node, 4, [1] * len(starts))
+    if any(map(twins.touches, node.inputs[1:])):
+        if (axes, steps) != ([rows.axis], [1]):
+            raise _mixes()
+        return _between_counts(twins, node, rows, starts[0], ends[0])
     count = None
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         if int(axis) % twins.b.rank(node.inputs[0]) == rows.axis:
@@ -168,6 +172,23 @@ def _slice(twins: Twins, node: Node) -> None:
                 raise _mixes()
             count = twins.b.Min(twins.used(rows), np.int32(min(end, 2**31 - 1)))
     twins.add(node.outputs[0], twins.copy(node, twins.inputs(node))[0], count, rows.run)
+
+
+def _between_counts(twins: Twins, node: Node, rows: Rows, start: Dim, end: Dim) -> None:
+    """One image's share of the rows of several moves to the front."""
+    b, sizes = twins.b, twins.facts.symbols.sizes
+    if not all(x >= 0 if isinstance(x, int) else x in sizes for x in (start, end)):
+        raise _mixes()
+    first, last = (
+        b.Min(
+            np.int32(min(x, 2**31 - 1)) if isinstance(x, int) else twins.count(x), twins.used(rows)
+        )
+        for x in (start, end)
+    )
+    source = b.Add(twins.positions(rows.tensor, rows.axis), first)
+    source = b.Where(b.Less(source, last), source, np.int32(0))
+    count = b.Max(b.Sub(last, first), np.int32(0))
+    twins.add(node.outputs[0], b.Gather(rows.tensor, source, axis=rows.axis), count)
 
 
 def _gather(twins: Twins, node: Node) -> None:

@@ -29,6 +29,7 @@ from onnx2trt_plugins.rewrite.boxes.landmarks import sources
 from onnx2trt_plugins.rewrite.boxes.probes import Probes
 from onnx2trt_plugins.rewrite.boxes.stage import LEVEL, Stage, agreed, split_levels
 from onnx2trt_plugins.rewrite.boxes.trace import Trace
+from onnx2trt_plugins.rewrite.boxes.windows import Window, find_window
 from onnx2trt_plugins.rewrite.context import Context
 
 OP = "BoxDetections"
@@ -39,6 +40,7 @@ _LABEL_SHIFTS = (0, -1, 1)
 @dataclass(frozen=True)
 class Match(matches.Match):
     classes: Classes
+    window: Window | None
 
 
 def apply(ctx: Context) -> None:
@@ -51,18 +53,29 @@ def apply(ctx: Context) -> None:
     samples = sampling.samples(ctx) if families else []
     for nodes in families.values():
         _try(ctx, samples, nodes, starts.at_heads(ctx, nodes[0]))
-        # Where the decode is one that the op lacks, it stays, and the op takes the rest.
         for node in filter(g.is_live, nodes):
-            reported = list(ctx.findings)
-            _try(ctx, samples, [node], starts.at_boxes(ctx, node))
-            if g.is_live(node):
-                ctx.findings[:] = reported
+            _try_from_boxes(ctx, samples, node)
+
+
+def _try_from_boxes(ctx: Context, samples: list[Facts], node: Node) -> None:
+    """Where the decode is one that the op lacks, it stays, and the op takes the rest."""
+    reported, key = list(ctx.findings), ("declined", OP, g.label(node))
+    _try(ctx, samples, [node], starts.at_boxes(ctx, node))
+    if g.is_live(node):
+        ctx.findings[:] = reported
+        return
+    *others, done = ctx.findings
+    why = next((f.reason for f in others if (f.action, f.op, f.node) == key), "it declined")
+    ctx.findings[:] = [f for f in others if (f.action, f.op, f.node) != key]
+    ctx.findings.append(replace(done, reason=f"from decoded boxes on; before that, {why}"))
 
 
 def _try(ctx: Context, samples: list[Facts], nodes: Sequence[Node], stop: set[str]) -> None:
     rows = starts.traced_rows(ctx, nodes[0])
     traces = [Trace(ctx, sample, stop, rows) for sample in samples]
-    for group in matches.shared_ops(matches.read_all(ctx, OP, traces, nodes, _read)):
+    found = matches.read_all(ctx, OP, traces, nodes, _read)
+    apart = any(isinstance(match, Match) and match.window for match in found)
+    for group in [[match] for match in found] if apart else matches.shared_ops(found):
         _replace(ctx, samples, group)
 
 
@@ -78,7 +91,11 @@ def _read_levels(
     levels = [ClassLevel(trace, boxes.reshape(-1, 4), scoring, s, len(boxes)) for s in shares]
     if strict and any(level.anchors.is_too_small for level in levels):
         raise sampling.TooSmall("a feature map has one cell")
-    stage = Stage(trace, levels)
+    stage, window = Stage(trace, levels), None
+    if len(levels) == 1 and levels[0].heads.words.startswith("h"):
+        window = find_window(trace, node, levels[0].heads.rows)
+    if window:
+        stage.window = slice(window.rows.start, window.rows.stop)
     settings, places, images = _selection(stage, levels, node, scoring, len(boxes))
     classes = read_classes(levels, scoring, places)
     columns = classes.first + places
@@ -100,7 +117,7 @@ def _read_levels(
     settings |= matches.slots(stage, settings, ending, "max_detections")
     # TensorRT fuses a sigmoid into its layer, and the op then ranks the very same values.
     sigmoid = agreed((level.has_sigmoid for level in levels), "their activation")
-    return Match(node, stage, settings, sigmoid, ending, images[0], classes)
+    return Match(node, stage, settings, sigmoid, ending, images[0], classes, window)
 
 
 def _selection(
@@ -131,7 +148,8 @@ def _selection(
 def _repeats(stage: Stage, entering: Array) -> int:
     """How often the first list holds each row."""
     present = np.flatnonzero(np.bincount(entering // LEVEL))
-    return max(len(entering) // sum(stage.levels[index].heads.rows for index in present), 1)
+    rows = sum(len(range(stage.levels[index].heads.rows)[stage.window]) for index in present)
+    return max(len(entering) // max(rows, 1), 1)
 
 
 def _suppression(
@@ -192,6 +210,9 @@ def _replace(ctx: Context, samples: list[Facts], group: Sequence[matches.Match])
         settings, info = matches.joint_settings(edit, group)
         op = BoxDetections(**settings)
         inputs: list[Tensor] = first.stage.inputs(edit, first.sigmoid, info)
+        if first.window:
+            for index, axis in (op.row_axes(edit, inputs) or {}).items():
+                inputs[index] = first.window.take(edit, inputs[index], axis)
         for scores, deltas in enumerate(range(op.levels, 2 * op.levels)):
             pair = first.classes.arrange(edit, inputs[scores], inputs[deltas])
             inputs[scores], inputs[deltas] = pair

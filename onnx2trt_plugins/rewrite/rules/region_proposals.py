@@ -19,6 +19,7 @@ from onnx2trt_plugins.rewrite.boxes.landmarks import sources
 from onnx2trt_plugins.rewrite.boxes.matches import Match
 from onnx2trt_plugins.rewrite.boxes.probes import Probes
 from onnx2trt_plugins.rewrite.boxes.stage import Level, Stage, agreed, split_levels
+from onnx2trt_plugins.rewrite.boxes.starts import gives_labels
 from onnx2trt_plugins.rewrite.boxes.trace import Trace
 from onnx2trt_plugins.rewrite.context import Context
 
@@ -31,7 +32,11 @@ def apply(ctx: Context) -> None:
     families: dict[frozenset[str], list[Node]] = {}
     for node in ctx.nodes("NonMaxSuppression"):
         found = sources(ctx, node.inputs[1]), sources(ctx, node.inputs[0])
-        if not ctx.in_loop(node) and matches.may_propose(ctx, *found):
+        if (
+            not ctx.in_loop(node)
+            and matches.may_propose(ctx, *found)
+            and not gives_labels(ctx, node)
+        ):
             families.setdefault(frozenset(found[0].leaves), []).append(node)
     samples = sampling.samples(ctx) if families else []
     for nodes in families.values():
