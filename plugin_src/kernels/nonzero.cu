@@ -3,143 +3,40 @@
 // the bits into indices. No block waits for another, and nothing needs clearing between calls.
 #include "kernels/nonzero.h"
 
-#include <algorithm>
-
 #include "base/workspace.h"
-#include "kernels/divisor.cuh"
-#include "kernels/launch.cuh"
-#include "kernels/nonzero_bits.cuh"
+#include "kernels/nonzero_small.cuh"
 
 namespace onnx2trt_plugins {
-namespace {
+namespace nonzero {
 
-constexpr uint32_t kAllLanes = ~0u;
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * 32;
 constexpr int kMaxBlocks = 1024;
-constexpr uint32_t kStep = 32 * 32;  // elements that a warp takes at once: a word of bits a lane
-constexpr uint32_t kStaged = kStep + 256;
-constexpr uint32_t kStepsPerFlush = 65536 / kStep;  // staged positions have 16 bits
+constexpr uint32_t kMaxStep = 32 * 32;  // elements that a warp takes at once: a word of bits a lane
+constexpr uint32_t kMinStep = 8 * 32;
+constexpr uint32_t kEnoughWarps = 2048;
+constexpr uint32_t kStaged = kMaxStep + 256;
+constexpr uint32_t kStepsPerFlush = 65536 / kMaxStep;  // staged offsets have 16 bits
+constexpr int kStores = 4;                          // that a lane has under way at once
 
-constexpr int kSmallThreads = 1024;
-constexpr int64_t kSmallBytes = 128 << 10;
-
-struct Output {
-  void* indices;
-  int32_t* count;
-  uint32_t elements;
-  int rank;
-  bool transposed, padded, int32Indices;
-  Divisor<uint32_t> byRank, strides[8], sizes[8];
-
-  __device__ uint32_t slots(uint32_t total) const { return padded ? elements : total; }
-};
-
-__device__ uint32_t coordinate(uint32_t flat, Divisor<uint32_t> stride, Divisor<uint32_t> size) {
-  const uint32_t above = stride.divide(flat);
-  return above - size.divide(above) * size.value;
-}
-
-__device__ uint32_t warpSum(uint32_t value) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_add_sync(kAllLanes, value);
+// For a grid of kMaxBlocks to run in one wave on the GPUs that have 2048 threads a multiprocessor.
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+constexpr int kResidentBlocks = 8;
 #else
-  for (int distance = 16; distance; distance /= 2) {
-    value += __shfl_xor_sync(kAllLanes, value, distance);
-  }
-  return value;
+constexpr int kResidentBlocks = 4;
 #endif
-}
-
-__device__ uint32_t warpInclusiveSum(uint32_t value) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const uint32_t below = __shfl_up_sync(kAllLanes, value, distance);
-    if (threadIdx.x % 32 >= distance) value += below;
-  }
-  return value;
-}
-
-// Non-zero elements before this warp's, and in the whole tensor.
-struct Place {
-  uint32_t before, total;
-};
-
-// Adds up the block's shares of both counts. `own` is the warp's count, which later warps add.
-template <int Warps>
-__device__ Place placeWarp(Place share, uint32_t own) {
-  __shared__ uint32_t sums[3][Warps];
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  share = {warpSum(share.before), warpSum(share.total)};
-  if (lane == 0) sums[0][warp] = share.before, sums[1][warp] = share.total, sums[2][warp] = own;
-  __syncthreads();
-  share = lane < Warps ? Place{sums[0][lane], sums[1][lane]} : Place{};
-  return {warpSum(share.before + (lane < warp ? sums[2][lane] : 0)), warpSum(share.total)};
-}
-
-__device__ void writeSlot(const Output& out, uint32_t slot, uint32_t slots, uint32_t flat) {
-  uint32_t at = out.transposed ? slot * out.rank : slot;
-#pragma unroll 1
-  for (int axis = 0; axis < out.rank; ++axis, at += out.transposed ? 1 : slots) {
-    const uint32_t value = coordinate(flat, out.strides[axis], out.sizes[axis]);
-    if (out.int32Indices) {
-      static_cast<int32_t*>(out.indices)[at] = value;
-    } else {
-      static_cast<int64_t*>(out.indices)[at] = value;
-    }
-  }
-}
-
-// One launch, a thread an element. The input is so small that each block counts all of it, out of
-// the cache, sooner than it could hear from the others.
-template <typename T>
-__global__ void __launch_bounds__(kSmallThreads)
-    nonZeroSmall(NonZeroBits<T> in, const __grid_constant__ Output out) {
-  constexpr uint32_t kPerChunk = NonZeroBits<T>::kPerChunk;
-  constexpr uint32_t kStride = kSmallThreads * kPerChunk;
-  constexpr int kLoads = 4;
-  const uint32_t start = blockIdx.x * kSmallThreads, position = start + threadIdx.x;
-  const uint32_t wholeFirst = in.first ? kPerChunk : 0;
-  const uint32_t wholeEnd = max(wholeFirst, in.end / kPerChunk * kPerChunk);
-  // The first threads also take the elements before and after the whole chunks.
-  const uint32_t loose = threadIdx.x < wholeFirst ? threadIdx.x : threadIdx.x - wholeFirst + wholeEnd;
-  const bool mine = in.at(position), looseSet = in.at(loose);
-
-  Place share{};
-#pragma unroll 1
-  for (uint32_t at = wholeFirst + threadIdx.x * kPerChunk; at < wholeEnd; at += kLoads * kStride) {
-    uint4 chunks[kLoads] = {};
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      if (at + i * kStride < wholeEnd) chunks[i] = __ldg(in.chunkAt(at + i * kStride));
-    }
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const uint32_t count = __popc(in.bits(chunks[i]));
-      share.total += count;
-      if (at + i * kStride < start) share.before += count;
-    }
-  }
-  share.total += looseSet;
-  share.before += looseSet && loose < start;
-
-  const uint32_t votes = __ballot_sync(kAllLanes, mine);
-  const Place place = placeWarp<kSmallThreads / 32>(share, __popc(votes));
-  const uint32_t slot = place.before + __popc(votes & ((1u << threadIdx.x % 32) - 1));
-  if (position == 0) *out.count = place.total;
-  if (mine) writeSlot(out, slot, out.slots(place.total), position - in.first);
-  if (out.padded && position >= place.total && position < out.elements) {
-    writeSlot(out, position, out.elements, 0);
-  }
-}
 
 // What `mark` leaves for `expand`. Each warp owns `steps` consecutive steps.
 struct Marks {
   uint32_t* blockCounts;
   uint32_t* warpCounts;
   uint32_t* words;
-  uint32_t steps, totalSteps;
+  uint32_t stepSize, steps, totalSteps;
 
+  __device__ bool hasWord(uint32_t index) const { return index * 32 < stepSize; }
+  __device__ uint32_t& word(uint32_t step, uint32_t index) const {
+    return words[step * (stepSize / 32) + index];
+  }
   __device__ uint32_t warp() const { return blockIdx.x * kWarps + threadIdx.x / 32; }
   __device__ uint32_t firstStep() const { return min(warp() * steps, totalSteps); }
   __device__ uint32_t endStep() const { return min(warp() * steps + steps, totalSteps); }
@@ -147,14 +44,18 @@ struct Marks {
 
 // One word of bits for each lane, of the step that starts at `position`; sets `index` to its number.
 template <typename T>
-__device__ uint32_t markWholeStep(const NonZeroBits<T>& in, uint32_t position, uint32_t& index) {
+__device__ uint32_t markWholeStep(const NonZeroBits<T>& in, uint32_t position, uint32_t size,
+                                  uint32_t& index) {
   constexpr uint32_t kPerChunk = NonZeroBits<T>::kPerChunk;
   constexpr uint32_t kLoads = 32 / kPerChunk;  // also the lanes that share a word
   const uint32_t lane = threadIdx.x % 32;
   const uint4* chunks = in.chunkAt(position) + lane;
   uint32_t word = 0;
 #pragma unroll
-  for (uint32_t i = 0; i < kLoads; ++i) word |= in.bits(__ldcs(chunks + i * 32)) << i * kPerChunk;
+  for (uint32_t i = 0; i < kLoads; ++i) {
+    const uint4 chunk = (i * 32 + lane) * kPerChunk < size ? __ldcs(chunks + i * 32) : uint4{};
+    word |= in.bits(chunk) << i * kPerChunk;
+  }
   // A lane holds one piece of kLoads words. Transposing among kLoads lanes gives each one whole word.
 #pragma unroll
   for (uint32_t distance = 1; distance < kLoads; distance *= 2) {
@@ -174,20 +75,25 @@ __device__ uint32_t markPartStep(const NonZeroBits<T>& in, uint32_t position, ui
   index = threadIdx.x % 32;
   uint32_t word = 0;
 #pragma unroll 16
-  for (uint32_t bit = 0; bit < 32; ++bit) word |= in.at(position + index * 32 + bit) << bit;
+  for (uint32_t bit = 0; bit < 32; ++bit) {
+    word |= uint32_t{in.isSet(in.element(position + index * 32 + bit))} << bit;
+  }
   return word;
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads) nonZeroMark(NonZeroBits<T> in, Marks marks) {
-  releaseNextKernel();
+__global__ void __launch_bounds__(kThreads, kResidentBlocks) mark(NonZeroBits<T> in, Marks marks) {
   uint32_t count = 0;
   for (uint32_t step = marks.firstStep(); step < marks.endStep(); ++step) {
     uint32_t index;
-    const uint32_t word = in.covers(step * kStep, kStep) ? markWholeStep(in, step * kStep, index)
-                                                         : markPartStep(in, step * kStep, index);
-    marks.words[step * 32 + index] = word;
-    count += __popc(word);
+    const uint32_t position = step * marks.stepSize;
+    const uint32_t word = in.covers(position, marks.stepSize)
+                              ? markWholeStep(in, position, marks.stepSize, index)
+                              : markPartStep(in, position, index);
+    if (marks.hasWord(index)) {
+      marks.word(step, index) = word;
+      count += __popc(word);
+    }
   }
   __shared__ uint32_t counts[kWarps];
   count = warpSum(count);
@@ -205,63 +111,92 @@ struct Stage {
   uint16_t* offsets;
   uint32_t base, size;
 
-  // In a full step lanes write 32 entries apart; the swizzle spreads them over the banks.
-  __device__ uint16_t& operator[](uint32_t i) const { return offsets[i ^ (i >> 5 & 30)]; }
+  // `upTo` counts the bits of this lane's word and of those before it.
+  __device__ void append(uint32_t word, uint32_t upTo, uint32_t offset, uint32_t words) const {
+    const uint32_t lane = threadIdx.x % 32, count = __popc(word);
+    if (!__any_sync(kAllLanes, count > 12)) {
+      return listBits(word, offset + lane * 32, offsets + size + upTo);
+    }
+    // Dense: a lane a bit, one word after the other.
+#pragma unroll 8
+    for (uint32_t owner = 0; owner < words; ++owner) {
+      __builtin_assume(words % 8 == 0);
+      const uint32_t bits = __shfl_sync(kAllLanes, word, owner);
+      const uint32_t at = __shfl_sync(kAllLanes, size + upTo - count, owner);
+      if (bits >> lane & 1) offsets[at + __popc(bits & lanesBelow())] = offset + owner * 32 + lane;
+    }
+  }
 };
 
+struct Strides {
+  Divisor<uint32_t> of[8];  // from the last axis to the first
+  Divisor<uint32_t> rank;
+};
+
+// This lane writes the coordinate on one axis of every `step`th staged element, from `first` on.
 template <typename Index>
-__device__ void flush(const Stage& stage, const Output& out, uint32_t slot, uint32_t slots) {
-  const uint32_t lane = threadIdx.x % 32;
+__device__ void writeAxis(const Stage& stage, Divisor<uint32_t> stride, Divisor<uint32_t> size,
+                          int first, int step, Index* to, int toStep) {
+#pragma unroll 1
+  for (int i = first; i < int(stage.size); i += kStores * step, to += kStores * toStep) {
+    uint32_t values[kStores];
+#pragma unroll
+    for (int k = 0; k < kStores; ++k) {
+      const uint32_t above = stride.divide(stage.base + stage.offsets[min(uint32_t(i + k * step), stage.size - 1)]);
+      values[k] = above - size.divide(above) * size.value;
+    }
+#pragma unroll
+    for (int k = 0; k < kStores; ++k) {
+      // Evict-first stores leave the cache in order, which writes a dense result 6% faster.
+      if (uint32_t(i + k * step) < stage.size) __stcs(to + k * toStep, Index(values[k]));
+    }
+  }
+}
+
+template <typename Index>
+__device__ void flush(const Stage& stage, const Output& out, const Strides& strides, uint32_t slot,
+                      uint32_t slots) {
+  const int lane = threadIdx.x % 32;
   Index* indices = static_cast<Index*>(out.indices);
+  // Lanes start before the stretch, so that each store of the warp fills whole lines.
+  const auto skew = [](Index* to) { return int(reinterpret_cast<uintptr_t>(to) % 128 / sizeof(Index)); };
   __syncwarp();
-  if (out.transposed) {
+  if (stage.size <= 96 && (!out.transposed || out.rank == 1)) {
+#pragma unroll 1
+    for (uint32_t i = lane; i < stage.size; i += 32) {
+      Coordinates(out, stage.base + stage.offsets[i]).writeAs<Index>(out, slot + i, slots);
+    }
+  } else if (out.transposed) {
     // A lane keeps one axis, so consecutive lanes write consecutive addresses.
-    const uint32_t rows = out.byRank.divide(32), row = out.byRank.divide(lane);
-    const uint32_t axis = lane - row * out.rank;
-    const Divisor<uint32_t> stride = out.strides[axis], size = out.sizes[axis];
-    Index* to = indices + size_t{slot} * out.rank + axis;
-    for (uint32_t i = row < rows ? row : stage.size; i < stage.size; i += rows) {
-      to[i * out.rank] = coordinate(stage.base + stage[i], stride, size);
+    Index* to = indices + size_t{slot} * out.rank;
+    const int rows = strides.rank.divide(32), value = lane - skew(to);
+    const int row = strides.rank.divide(value + 32 * out.rank) - 32;
+    const int axis = out.rank - 1 - (value - row * out.rank);
+    if (lane < rows * out.rank) {
+      writeAxis(stage, strides.of[axis], out.sizes[axis], row, rows, to + value, rows * out.rank);
     }
   } else {
 #pragma unroll 1
-    for (uint32_t i = lane; i < stage.size; i += 32) {
-      uint32_t flat = stage.base + stage[i];
-      Index* to = indices + size_t{slots} * (out.rank - 1) + slot + i;
-#pragma unroll 1
-      for (int axis = out.rank - 1; axis > 0; --axis, to -= slots) {
-        const uint32_t above = out.sizes[axis].divide(flat);
-        *to = flat - above * out.sizes[axis].value;
-        flat = above;
-      }
-      *to = flat;
+    for (int axis = 0; axis < out.rank; ++axis) {
+      Index* to = indices + size_t{slots} * (out.rank - 1 - axis) + slot;
+      const int first = lane - skew(to);
+      writeAxis(stage, strides.of[axis], out.sizes[axis], first, 32, to + first, 32);
     }
   }
   __syncwarp();
 }
 
 template <typename Index>
-__device__ void clearUnused(const Output& out, uint32_t total) {
-  const size_t perSlot = out.transposed ? out.rank : 1, length = out.elements * perSlot;
-  for (int row = 0; row < (out.transposed ? 1 : out.rank); ++row) {
-    Index* to = static_cast<Index*>(out.indices) + row * length;
-#pragma unroll 1
-    for (size_t i = total * perSlot + blockIdx.x * kThreads + threadIdx.x; i < length;
-         i += gridDim.x * kThreads) {
-      to[i] = 0;
-    }
-  }
-}
-
-template <typename Index>
-__global__ void __launch_bounds__(kThreads)
-    nonZeroExpand(Marks marks, uint32_t first, const __grid_constant__ Output out) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    expand(Marks marks, uint32_t first, const __grid_constant__ Output out,
+           const __grid_constant__ Strides strides) {
   __shared__ uint16_t offsets[kWarps][kStaged];
-  const uint32_t* words = marks.words + threadIdx.x % 32;
-  const uint32_t firstStep = marks.firstStep(), endStep = marks.endStep();
+  const uint32_t lane = threadIdx.x % 32, firstStep = marks.firstStep();
+  const uint32_t endStep = marks.hasWord(lane) ? marks.endStep() : 0;
+  const auto wordOf = [&](uint32_t step) { return step < endStep ? marks.word(step, lane) : 0; };
   waitForPreviousKernel();
 
-  uint32_t next = firstStep < endStep ? words[firstStep * 32] : 0;
+  uint32_t next = wordOf(firstStep);
   uint32_t left = marks.warpCounts[marks.warp()];
   Place share{};
 #pragma unroll
@@ -271,62 +206,63 @@ __global__ void __launch_bounds__(kThreads)
     share.total += count;
     if (block < blockIdx.x) share.before += count;
   }
-  const Place place = placeWarp<kWarps>(share, left);
+  const Place place = placeWarp(share, left);
   if (blockIdx.x == 0 && threadIdx.x == 0) *out.count = place.total;
+  if (out.padded) clearUnused(out, place.total);
 
   uint32_t slot = place.before, step = firstStep;
   while (left > 0) {
-    Stage stage{offsets[threadIdx.x / 32], step * kStep - first, 0};
+    Stage stage{offsets[threadIdx.x / 32], step * marks.stepSize - first, 0};
 #pragma unroll 1
     for (uint32_t taken = 0; taken < kStepsPerFlush && stage.size < left; ++taken) {
-      uint32_t word = next;
-      const uint32_t count = __popc(word), upTo = warpInclusiveSum(count);
+      const uint32_t word = next, upTo = warpInclusiveSum(__popc(word));
       const uint32_t found = __shfl_sync(kAllLanes, upTo, 31);
       if (stage.size + found > kStaged) break;
-      if (++step < endStep) next = words[step * 32];
-      const uint32_t offset = taken * kStep + threadIdx.x % 32 * 32;
-      for (uint32_t i = stage.size + upTo; word != 0;) {
-        const uint32_t bit = 31 - __clz(word);
-        stage[--i] = offset + bit;
-        word ^= 1u << bit;
-      }
+      next = wordOf(++step);
+      stage.append(word, upTo, taken * marks.stepSize, marks.stepSize / 32);
       stage.size += found;
     }
-    flush<Index>(stage, out, slot, out.slots(place.total));
+    flush<Index>(stage, out, strides, slot, out.slots(place.total));
     slot += stage.size;
     left -= stage.size;
   }
-  if (out.padded) clearUnused<Index>(out, place.total);
 }
 
 Marks splitWorkspace(Workspace& workspace, int64_t positions) {
   Marks marks;
-  marks.totalSteps = ceilDiv(positions, kStep);
+  // Short steps spread a small input, whose result may be large, over the whole GPU.
+  marks.stepSize = kMaxStep;
+  while (marks.stepSize > kMinStep && positions < marks.stepSize * kEnoughWarps) marks.stepSize /= 2;
+  marks.totalSteps = ceilDiv(positions, marks.stepSize);
   marks.steps = ceilDiv(marks.totalSteps, kMaxBlocks * kWarps);
   marks.blockCounts = workspace.take<uint32_t>(kMaxBlocks);
   marks.warpCounts = workspace.take<uint32_t>(kMaxBlocks * kWarps);
-  marks.words = workspace.take<uint32_t>(marks.totalSteps * 32);
+  marks.words = workspace.take<uint32_t>(ceilDiv(positions, kMaxStep) * 32);
   return marks;
 }
 
-Output describeOutput(const NonZeroProblem& problem, int64_t elements) {
-  Output out{problem.indices,    problem.count,  static_cast<uint32_t>(elements), problem.rank,
-             problem.transposed, problem.padded, problem.int32Indices};
-  out.byRank = Divisor<uint32_t>(problem.rank);
-  int64_t stride = 1;
-  for (int axis = problem.rank - 1; axis >= 0 && elements > 0; --axis) {
-    out.strides[axis] = Divisor<uint32_t>(stride);
-    out.sizes[axis] = Divisor<uint32_t>(problem.shape[axis]);
-    stride *= problem.shape[axis];
+template <typename T>
+cudaError_t launchTwo(const NonZeroBits<T>& in, const Output& out, Workspace workspace,
+                      cudaStream_t stream) {
+  const Marks marks = splitWorkspace(workspace, in.end);
+  const uint32_t blocks = ceilDiv(marks.totalSteps, marks.steps * kWarps);
+  mark<<<blocks, kThreads, 0, stream>>>(in, marks);
+  if (const cudaError_t error = cudaGetLastError()) return error;
+
+  Strides strides;
+  strides.rank = Divisor<uint32_t>(out.rank);
+  for (int i = 1; i < out.rank; ++i) {
+    strides.of[i] = Divisor<uint32_t>(strides.of[i - 1].value * out.sizes[i - 1].value);
   }
-  return out;
+  const auto kernel = out.int32Indices ? expand<int32_t> : expand<int64_t>;
+  return launchEarly(kernel, blocks, kThreads, 0, stream, marks, in.first, out, strides);
 }
 
-}  // namespace
+}  // namespace nonzero
 
 size_t nonZeroWorkspaceBytes(int64_t elements) {
   Workspace counter;
-  splitWorkspace(counter, elements + kChunkBytes);
+  nonzero::splitWorkspace(counter, elements + kChunkBytes);
   return counter.bytes();
 }
 
@@ -334,23 +270,11 @@ cudaError_t nonZero(const NonZeroProblem& problem, void* workspace, cudaStream_t
   int64_t elements = 1;
   for (int axis = 0; axis < problem.rank; ++axis) elements *= problem.shape[axis];
   if (elements > kNonZeroMaxElements) return cudaErrorInvalidValue;
-  const Output out = describeOutput(problem, elements);
-
+  const nonzero::Output out(problem, elements);
   return withWidth(problem.elementBytes, [&](auto zero) {
-    using T = decltype(zero);
-    const NonZeroBits<T> in(problem.input, elements, problem.floating);
-    if (elements * sizeof(T) <= kSmallBytes) {
-      const uint32_t blocks = std::max<uint32_t>(ceilDiv(in.end, kSmallThreads), 1);
-      nonZeroSmall<<<blocks, kSmallThreads, 0, stream>>>(in, out);
-      return cudaGetLastError();
-    }
-    Workspace memory(workspace);
-    const Marks marks = splitWorkspace(memory, in.end);
-    const uint32_t blocks = ceilDiv(marks.totalSteps, marks.steps * kWarps);
-    nonZeroMark<<<blocks, kThreads, 0, stream>>>(in, marks);
-    if (const cudaError_t error = cudaGetLastError()) return error;
-    const auto expand = problem.int32Indices ? nonZeroExpand<int32_t> : nonZeroExpand<int64_t>;
-    return launchEarly(expand, blocks, kThreads, 0, stream, marks, in.first, out);
+    const nonzero::NonZeroBits<decltype(zero)> in(problem.input, elements, problem.floating);
+    return fitsOneLaunch(in, out) ? launchOne(in, out, stream)
+                                  : launchTwo(in, out, Workspace(workspace), stream);
   });
 }
 

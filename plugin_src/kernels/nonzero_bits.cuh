@@ -3,13 +3,14 @@
 
 #include "kernels/chunks.cuh"
 
-namespace onnx2trt_plugins {
+namespace onnx2trt_plugins::nonzero {
 
 // Positions count from the 16-byte boundary at or before the first element, so that every chunk is
 // aligned whatever the pointer. T is the unsigned type of the element's width.
 template <typename T>
 struct NonZeroBits {
   static constexpr uint32_t kPerChunk = kChunkBytes / sizeof(T);
+  static constexpr uint32_t kNowhere = 0xf0000000;  // a position past any tensor
 
   const T* origin;
   uint32_t first, end;  // the tensor's positions
@@ -22,9 +23,12 @@ struct NonZeroBits {
     significant = floating ? ~kSigns : ~0u;
   }
 
-  __device__ bool at(uint32_t position) const {
-    if (position < first || position >= end) return false;
-    const T element = origin[position];
+  // 0 outside the tensor.
+  __device__ T element(uint32_t position) const {
+    return position >= first && position < end ? __ldg(origin + position) : T{0};
+  }
+
+  __device__ bool isSet(T element) const {
     return (significant == ~0u ? element : static_cast<T>(element << 1)) != 0;
   }
 
@@ -35,6 +39,20 @@ struct NonZeroBits {
 
   __device__ const uint4* chunkAt(uint32_t position) const {
     return reinterpret_cast<const uint4*>(origin + position);
+  }
+
+  // 0 for a chunk that is not wholly inside the tensor.
+  __device__ uint4 wholeChunk(uint32_t position) const {
+    return covers(position, kPerChunk) ? __ldg(chunkAt(position)) : uint4{};
+  }
+
+  __device__ uint32_t lastChunk() const { return end / kPerChunk * kPerChunk; }
+
+  // The positions that no whole chunk holds: those of the first chunk for `i` under 16, and of
+  // the last for `i` from 16 to 31.
+  __device__ uint32_t loosePosition(uint32_t i) const {
+    if (i < 16) return i < kPerChunk && first > 0 && end >= kPerChunk ? i : kNowhere;
+    return lastChunk() + i - 16;
   }
 
   __device__ uint32_t bits(uint4 chunk) const {
@@ -65,4 +83,4 @@ struct NonZeroBits {
   }
 };
 
-}  // namespace onnx2trt_plugins
+}  // namespace onnx2trt_plugins::nonzero

@@ -7,6 +7,7 @@
 #include "kernels/chunks.cuh"
 #include "kernels/launch.cuh"
 #include "kernels/pad_layout.cuh"
+#include "kernels/warp.cuh"
 
 namespace onnx2trt_plugins {
 namespace {
@@ -14,7 +15,7 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * 32;
 constexpr int kChunksPerThread = 4;
-constexpr int kElementsPerThread = 8;
+constexpr int kElementsPerThread = 16;
 constexpr int kEdgesPerThread = 2;
 constexpr int64_t kShortRowBytes = 128;  // shorter rows leave too few whole chunks
 constexpr int64_t kFewElements = 1 << 18;  // about as many as a large GPU has threads
@@ -54,13 +55,22 @@ __global__ void __launch_bounds__(kThreads)
     }
     __syncwarp();
   }
+  if (start >= end) return;
   T values[N];
+  const auto gather = [&](auto column) {
 #pragma unroll
-  for (int i = 0; i < N; ++i) {
-    const Index element = start + i * 32 + lane, row = layout.rowLength.divide(element);
-    if (element >= end) break;
-    values[i] = tensors.read(N > 1 ? rowStarts[warp][row - firstRow] : layout.rowStart(row),
-                             layout.column(map, element - row * layout.rowLength.value), fill);
+    for (int i = 0; i < N; ++i) {
+      const Index element = min(start + i * 32 + lane, end - 1);
+      const Index row = layout.rowLength.divide(element);
+      values[i] = tensors.read(N > 1 ? rowStarts[warp][row - firstRow] : layout.rowStart(row),
+                               column(element - row * layout.rowLength.value), fill);
+    }
+  };
+  // Apart, constant mode has no branch between its loads.
+  if (N > 1 && map.kept == 0) {
+    gather([&](Index column) { return layout.interiorColumn(map, column); });
+  } else {
+    gather([&](Index column) { return layout.column(map, column); });
   }
 #pragma unroll
   for (int i = 0; i < N; ++i) {
@@ -99,7 +109,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = 0; i < kChunksPerThread; ++i) {
     const Index element = start + (i * 32 + lane) * kPerChunk;
     const Index row = layout.rowLength.divide(element);
-    const Index from = __shfl_sync(~0u, rowStart, row - firstRow);
+    const Index from = __shfl_sync(kAllLanes, rowStart, row - firstRow);
     const auto run = layout.run(map, element - row * layout.rowLength.value, kPerChunk);
     const bool whole = element < tensors.elements && run.length >= kPerChunk;
     const bool filled = from == kFill<Index> || run.offset == kFill<Index>;
@@ -108,8 +118,8 @@ __global__ void __launch_bounds__(kThreads)
     chunks[i].skip = 0;
     if (stored[i] && !filled) chunks[i].load(tensors.input + (from + run.offset));
     const bool edge = !stored[i] && element + tensors.lead < tensors.elements + tensors.lead;
-    const uint32_t votes = __ballot_sync(~0u, edge);
-    if (edge) edgeLists[warp][edges + __popc(votes & ((1u << lane) - 1))] = i * 32 + lane;
+    const uint32_t votes = __ballot_sync(kAllLanes, edge);
+    if (edge) edgeLists[warp][edges + __popc(votes & lanesBelow())] = i * 32 + lane;
     edges += __popc(votes);
   }
   __syncwarp();
@@ -127,7 +137,7 @@ __global__ void __launch_bounds__(kThreads)
         elements[i] = start + edgeLists[warp][listed] * kPerChunk + lane % kPerChunk;
       }
       const Index row = layout.rowLength.divide(elements[i]);
-      const Index from = __shfl_sync(~0u, rowStart, row - firstRow);
+      const Index from = __shfl_sync(kAllLanes, rowStart, row - firstRow);
       if (elements[i] >= tensors.elements) continue;
       values[i] = tensors.read(
           from, layout.column(map, elements[i] - row * layout.rowLength.value), fill);

@@ -105,13 +105,18 @@ class PadLayout {
 
   __device__ AxisMap<Index> rowMap() const { return mapOf(row_); }
 
-  // The offset in the input row of one column, or kFill.
+  // The offset in the input row of a column, or kFill for one in the padding.
+  __device__ Index interiorColumn(const AxisMap<Index>& map, Index column) const {
+    const Index at = column - map.begin * inner_.value;
+    return at < map.inputSize * inner_.value ? at : kFill<Index>;
+  }
+
+  // The offset in the input row of any column, or kFill.
   __device__ Index column(const AxisMap<Index>& map, Index column) const {
-    const Index inner = inner_.value, at = column - map.begin * inner;
-    if (at < map.inputSize * inner) return at;
-    if (map.kept == 0) return kFill<Index>;
+    const Index at = interiorColumn(map, column);
+    if (at != kFill<Index> || map.kept == 0) return at;
     const Index slice = inner_.divide(column);
-    return (map.fold(slice - map.begin) - slice) * inner + column;
+    return (map.fold(slice - map.begin) - slice) * inner_.value + column;
   }
 
   // The run that starts at a column. One known to be under `wanted` long may be given as empty.

@@ -29,7 +29,8 @@ def noise(rng, shape, dtype):
 
 
 def node_of(op, inputs):
-    return host.DefinedNode.of_op(op, inputs).node
+    """Only the attributes are wanted, and ONNX has float8 from opset 19."""
+    return host.DefinedNode.of_op(op, inputs, opset=21).node
 
 
 def assert_same_bits(actual, expected):

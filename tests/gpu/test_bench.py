@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
+
 from tests import samples
 from tests.cli.run import run
 
 
+@pytest.mark.unsanitized
 def test_times_every_plugin_node_at_every_shape(tmp_path):
     report = tmp_path / "times.json"
     result = run("bench", samples.path("peaks"), *samples.shape_flags("peaks"), "--report", report)

@@ -8,6 +8,8 @@ from onnx2trt_plugins.compare.host import cuda
 from onnx2trt_plugins.ops import DynamicPad, OrderedNonZero
 from tests.gpu.tensors import node_of
 
+pytestmark = pytest.mark.unsanitized
+
 
 @pytest.fixture(autouse=True)
 def _needs_memory():

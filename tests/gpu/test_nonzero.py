@@ -31,7 +31,7 @@ def random_case(seed, most):
 
 @pytest.mark.parametrize("seed", range(90))
 def test_random(seed):
-    check(*random_case(seed, 1_500_000 if seed % 2 else 20_000), misalign=seed % 4 > 1)
+    check(*random_case(seed, [1_500_000, 3000, 50_000][seed % 7 % 3]), misalign=seed % 4 > 1)
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -57,7 +57,7 @@ def test_every_single_bit(dtype, repeats):
 
 
 @pytest.mark.parametrize("misalign", [False, True])
-@pytest.mark.parametrize("size", [1, 15, 16, 17, 1023, 1024, 131071, 131072, 131073, 262144])
+@pytest.mark.parametrize("size", [1, 15, 16, 17, 1023, 16384, 16385, 131071, 131072, 131073, 262144])
 def test_sizes_at_the_kernels_boundaries(size, misalign):
     check(OrderedNonZero(), np.ones(size, np.bool_), misalign=misalign)
 

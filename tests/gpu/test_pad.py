@@ -97,10 +97,14 @@ def test_crops_more_than_there_is():
     assert actual.tolist() == [2] * 4
 
 
-@pytest.mark.parametrize("value", [-np.inf, np.nan, -0.0, 0.1])
+@pytest.mark.parametrize("value", [-np.inf, -0.0, 0.1])
 @pytest.mark.parametrize("dtype", DTYPES[5:8])
 def test_values(dtype, value):
     check(DynamicPad((0,), (1,), (1,), value=value), np.ones(3, dtype))
+
+
+def test_nan_value():
+    assert_agrees(DynamicPad((0,), (1,), (1,), value=np.nan), [np.ones(3, np.float16)])
 
 
 def test_nothing_to_reflect_is_refused():

@@ -1,0 +1,32 @@
+// Sums over the lanes of a warp, all of which must take part.
+#pragma once
+
+#include <cstdint>
+
+namespace onnx2trt_plugins {
+
+constexpr uint32_t kAllLanes = ~0u;
+
+__device__ inline uint32_t lanesBelow() { return (1u << threadIdx.x % 32) - 1; }
+
+__device__ inline uint32_t warpSum(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(kAllLanes, value);
+#else
+  for (int distance = 16; distance; distance /= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
+#endif
+}
+
+__device__ inline uint32_t warpInclusiveSum(uint32_t value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const uint32_t below = __shfl_up_sync(kAllLanes, value, distance);
+    if (threadIdx.x % 32 >= distance) value += below;
+  }
+  return value;
+}
+
+}  // namespace onnx2trt_plugins
