@@ -60,12 +60,12 @@ class Trial:
 @dataclass(frozen=True)
 class Case:
     name: str
-    build: Callable[[], Trial]
-    """Called with torch seeded."""
+    build: Callable[[], Trial | Sequence[Trial]]
+    """Called with torch seeded. Several trials are timed together, as are their namesake peers."""
     target: Target = faster(1)  # noqa: RUF009
     batch: int = 1
     compiles: bool = False
-    """It has a slow peer, which is warmed in a process of its own."""
+    """Its first run fills a cache on disk, so all such cases first run in parallel."""
 
 
 def log_uniform(rng: np.random.Generator, low: float, high: float) -> int:

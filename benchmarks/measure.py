@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
 from benchmarks.case import Case, Peer, Trial
 from benchmarks.plugin_run import PluginRun
 from benchmarks.targets import Result
+from onnx2trt_plugins.compare.host import cuda
 from onnx2trt_plugins.compare.timing import Stopwatch
 
 
@@ -21,7 +24,7 @@ def stopwatch() -> Stopwatch:
     return Stopwatch(torch.cuda.current_stream().cuda_stream)
 
 
-def build(case: Case) -> Trial:
+def build(case: Case) -> Trial | Sequence[Trial]:
     stopwatch()
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()  # else cases that share a function meet its limit on recompiling
@@ -29,11 +32,17 @@ def build(case: Case) -> Trial:
     return case.build()
 
 
+def stages_of(case: Case) -> Sequence[Trial]:
+    built = build(case)
+    return [built] if isinstance(built, Trial) else built
+
+
 def warm(case: Case) -> None:
     """Fills the compilers' caches on disk."""
-    for peer in build(case).peers:
-        if peer.slow:
-            peer.run()
+    for trial in stages_of(case):
+        for peer in trial.peers:
+            if peer.slow:
+                peer.run()
 
 
 def time_peer(peer: Peer) -> float:
@@ -50,32 +59,58 @@ def time_peer(peer: Peer) -> float:
     return min(plain, stopwatch().time(lambda _: graph.replay()))
 
 
-def measure(case: Case, quick: bool) -> Result:
-    watch = stopwatch()
-    trial = build(case)
-    ours = PluginRun(trial.op, trial.inputs)
-    outputs = ours.results()
-    peers = [peer for peer in trial.peers if not (quick and peer.slow)]
-    for peer in peers:
+def check(trial: Trial, outputs: list[torch.Tensor]) -> None:
+    for peer in trial.peers:
         theirs = peer.run()
         if peer.check:
             try:
                 peer.check(outputs, theirs)
             except AssertionError as error:
-                raise AssertionError(f"our result differs from {peer.name}'s: {error}") from error
-        del theirs
-    moved = trial.floor_bytes
-    if moved is None:
-        moved = sum(x.nbytes for x in (*ours.inputs, *outputs))
+                op = type(trial.op).__name__
+                raise AssertionError(f"{op} differs from {peer.name}: {error}") from error
+
+
+def floor_bytes(trial: Trial, run: PluginRun) -> int:
+    if trial.floor_bytes is not None:
+        return trial.floor_bytes
+    return sum(x.nbytes for x in (*run.inputs, *run.outputs()))
+
+
+def joined_peers(trials: Sequence[Trial]) -> Iterator[Peer]:
+    """For each name, one peer that runs all the stages of that name."""
+    stages: dict[str, list[Peer]] = {}
+    for peer in (peer for trial in trials for peer in trial.peers):
+        stages.setdefault(peer.name, []).append(peer)
+    for name, peers in stages.items():
+        run = functools.partial(lambda peers: [peer.run() for peer in peers], peers)
+        yield Peer(name, run, graph=all(peer.graph for peer in peers))
+
+
+def measure(case: Case, quick: bool) -> Result:
+    watch = stopwatch()
+    trials = [
+        replace(trial, peers=[peer for peer in trial.peers if not (quick and peer.slow)])
+        for trial in stages_of(case)
+    ]
+    runs = [PluginRun(trial.op, trial.inputs) for trial in trials]
+
+    def enqueue(stream: int) -> None:
+        for run in runs:
+            run.enqueue(stream)
+
+    replay = cuda.Graph(enqueue)
+    replay.launch(watch.stream)
+    for trial, run in zip(trials, runs, strict=True):
+        check(trial, run.outputs())
     result: Result = {
         "case": case.name,
         "batch": case.batch,
-        "op": type(trial.op).__name__,
+        "op": type(trials[0].op).__name__ if len(trials) == 1 else "all",
         "gpu": torch.cuda.get_device_name(),
-        "ours_us": round(min(watch.time(ours.enqueue), watch.time_graph(ours.enqueue)), 2),
-        "floor_us": round(moved / watch.bytes_per_us, 2),
+        "ours_us": round(min(watch.time(enqueue), watch.time(replay.launch)), 2),
+        "floor_us": round(sum(map(floor_bytes, trials, runs)) / watch.bytes_per_us, 2),
         "launch_us": round(watch.launch_us, 2),
-        "peers": {peer.name: round(time_peer(peer), 2) for peer in peers},
+        "peers": {peer.name: round(time_peer(peer), 2) for peer in joined_peers(trials)},
     }
     limit = case.target.limit(result)
     result["target"] = case.target.text

@@ -39,8 +39,12 @@ class PluginRun:
         self.enqueue = self._call.enqueue
 
     def results(self) -> list[torch.Tensor]:
-        """Runs it on torch's current stream, and gives the outputs at their real shapes."""
+        """Runs it on torch's current stream, and gives the outputs."""
         self.enqueue(torch.cuda.current_stream().cuda_stream)
+        return self.outputs()
+
+    def outputs(self) -> list[torch.Tensor]:
+        """Those of the last run, at their real shapes."""
         sizes = {index: int(self._outputs[index]) for index in self._call.size_tensors}
         shapes = [spec.shape for spec in self._call.actual_outputs(sizes)]
         return [

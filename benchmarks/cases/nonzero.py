@@ -27,6 +27,7 @@ def trial(
     x = (torch.rand(shape, device="cuda") < density).to(dtype)
     x = misaligned(x) if odd else x
     count = int(x.count_nonzero())
+    slots = max(count, 1)  # told that there are none, nonzero_static would not read the input
 
     def same_rows(ours: list[torch.Tensor], theirs: torch.Tensor) -> None:
         equal(ours, theirs if op.transposed else theirs.T)
@@ -36,7 +37,7 @@ def trial(
 
     peers = [
         Peer("torch.nonzero", x.nonzero, same_rows, graph=False),
-        Peer("torch.nonzero_static", lambda: x.nonzero_static(size=count), same_rows),
+        Peer("torch.nonzero_static", lambda: x.nonzero_static(size=slots)[:count], same_rows),
         Peer("cub::DeviceSelect", CubNonZero(x, count), same_columns, slow=True),
     ]
     return Trial(op, [x], peers)

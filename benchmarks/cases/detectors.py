@@ -1,0 +1,130 @@
+"""All the plugin nodes of a full-size detector, beside the same stages in torchvision.
+
+Each model is exported, rewritten and run on the CPU. Both sides get the tensors that the model
+really gives its plugin nodes; the learned layers between them are not timed.
+"""
+
+from __future__ import annotations
+
+import atexit
+import pickle
+import shutil
+import tempfile
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torchvision.models.detection import roi_heads, rpn
+from torchvision.models.detection.image_list import ImageList
+
+from benchmarks.case import Case, Check, Peer, Trial, equal
+from benchmarks.targets import faster
+from models.export_detectors import RECIPES, export
+from onnx2trt_plugins import ops
+from onnx2trt_plugins.compare.capture import capture, plugin_nodes
+from onnx2trt_plugins.model.importing import from_proto
+from onnx2trt_plugins.model.profiles import ShapeRange
+from onnx2trt_plugins.rewrite.options import RewriteOptions
+from onnx2trt_plugins.rewrite.pipeline import rewrite_model
+
+SIZE = (800, 1066)
+Calls = list[tuple[ops.Op, list[np.ndarray]]]
+
+# Made before the processes fork, so that one can warm it for another.
+_CACHE = Path(tempfile.mkdtemp(prefix="onnx2trt-"))
+atexit.register(shutil.rmtree, _CACHE)
+
+
+def plugin_calls(name: str) -> Calls:
+    path = _CACHE / name
+    if not path.exists():
+        model = from_proto(export(name, RECIPES[name]))
+        rewrite_model(model, RewriteOptions([{"image": ShapeRange(*RECIPES[name].shapes)}]))
+        calls = capture(model, {"image": np.random.default_rng(0).random((3, *SIZE), np.float32)})
+        nodes = zip(plugin_nodes(model.graph), calls, strict=True)
+        path.write_bytes(pickle.dumps([(ops.op_of(node), call.inputs) for node, call in nodes]))
+    return pickle.loads(path.read_bytes())
+
+
+def close_to_rows(ours: list[torch.Tensor], theirs: torch.Tensor) -> None:
+    torch.testing.assert_close(ours[0][: len(theirs)], theirs, rtol=2e-3, atol=2e-3)
+
+
+def same_image(ours: list[torch.Tensor], theirs: torch.Tensor) -> None:
+    equal(ours, theirs[0])
+
+
+def same_boxes(ours: list[torch.Tensor], theirs: Sequence[list[torch.Tensor]]) -> None:
+    """As sets: scores within rounding of each other may swap, also across the cut-off."""
+    a = torch.column_stack([x[0, : int(ours[-1])] for x in ours[: len(theirs)]])
+    b = torch.column_stack([x[0] for x in theirs])
+    unmatched = int(((a[:, None] - b).abs().amax(2).amin(1) > 2e-3).sum())
+    assert len(a) == len(b) and unmatched <= len(a) // 100, f"{unmatched} of {len(a)} boxes differ"
+
+
+class Torchvision:
+    """The stages of a detector, to be asked for in the model's order."""
+
+    def __init__(self, name: str) -> None:
+        with torch.device("meta"):  # no stage has weights
+            self.detector = RECIPES[name].make().eval()
+        anchors = self.detector.rpn.anchor_generator
+        self.detector.rpn.anchor_generator = type(anchors)(anchors.sizes, anchors.aspect_ratios)
+        self.poolers = [self.detector.roi_heads.box_roi_pool, self.detector.roi_heads.mask_roi_pool]
+        self.rois = self.batch = torch.empty(0)
+
+    def peers(self, op: ops.Op, x: Sequence[torch.Tensor]) -> list[Peer]:
+        check: Check = close_to_rows
+        if isinstance(op, ops.TrimRows):
+            return []  # torchvision's tensors have their real size already
+        if isinstance(op, ops.DynamicPad):
+            run, check = partial(self.detector.transform.batch_images, [x[0]]), same_image
+            self.batch = run()
+        elif isinstance(op, ops.RegionProposals):
+            run, check = partial(self._proposals, x[:5], x[5:10]), same_boxes
+        elif isinstance(op, ops.PyramidRoiAlign):
+            self.rois = x[0][: int(x[-1])] if op.counted else x[0]
+            maps = {str(level): features for level, features in enumerate(x[1:5])}
+            run = partial(self.poolers.pop(0), maps, [self.rois], [SIZE])
+        elif isinstance(op, ops.BoxDetections):
+            scores, deltas = (head[0, : len(self.rois)] for head in x[:2])
+            logits = scores if op.activation == "softmax" else scores.log()
+            finish = self.detector.roi_heads.postprocess_detections
+            run, check = partial(finish, logits, deltas, [self.rois], [SIZE]), same_boxes
+        else:
+            run = partial(self._paste, *x[:2])
+        return [Peer("torchvision", run, check, graph=False)]
+
+    def _proposals(self, scores: Any, deltas: Any) -> Any:
+        network = self.detector.rpn
+        anchors = network.anchor_generator(ImageList(self.batch, [SIZE]), scores)
+        logits, rows = rpn.concat_box_prediction_layers(scores, deltas)
+        boxes = network.box_coder.decode(rows, anchors).view(1, -1, 4)
+        return network.filter_proposals(boxes, logits, [SIZE], [x.numel() for x in scores])
+
+    @staticmethod
+    def _paste(masks: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
+        """`paste_masks_in_image`, given boxes that are expanded already."""
+        pairs = zip(roi_heads.expand_masks(masks, 1)[0], boxes.long(), strict=True)
+        pasted = [roi_heads.paste_mask_in_image(mask[0], box, *SIZE) for mask, box in pairs]
+        return torch.stack(pasted)[:, None]
+
+
+def stages(name: str) -> list[Trial]:
+    torchvision, trials = Torchvision(name), []
+    for op, arrays in plugin_calls(name):
+        inputs = [
+            x if index in op.shape_inputs() else torch.as_tensor(x, device="cuda").contiguous()
+            for index, x in enumerate(arrays)
+        ]
+        trials.append(Trial(op, inputs, torchvision.peers(op, inputs)))
+    return trials
+
+
+CASES = [
+    Case(f"{name}-rcnn", partial(stages, f"{name}_rcnn_r50"), faster(2), compiles=True)
+    for name in ("faster", "mask")
+]
