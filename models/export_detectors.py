@@ -246,7 +246,6 @@ def export(name: str, recipe: Recipe) -> onnx.ModelProto:
             input_names=["image"], output_names=list(recipe.outputs), dynamic_axes=axes,
         )  # fmt: skip
     proto = onnx.load_from_string(file.getvalue())
-    onnx.helper.strip_doc_string(proto)
     if name.startswith("tiny"):
         shorten_names(proto.graph, {kept: kept for kept in ("", "image", *recipe.outputs)})
     return proto

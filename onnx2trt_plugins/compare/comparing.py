@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from polygraphy.logger import G_LOGGER
 
@@ -13,7 +12,7 @@ from onnx2trt_plugins.compare.criteria import Criteria, coarsest
 from onnx2trt_plugins.compare.feeds import Data, Feeds, cases
 from onnx2trt_plugins.compare.outputs import compare_outputs
 from onnx2trt_plugins.compare.replay import replay
-from onnx2trt_plugins.compare.results import Case, Comparison
+from onnx2trt_plugins.compare.results import Case, Check, Comparison
 from onnx2trt_plugins.compare.sides import EngineSide, OnnxSide, is_engine
 from onnx2trt_plugins.engine import session
 from onnx2trt_plugins.engine.profiles import Input, Profiles, Shapes, read_profiles
@@ -56,43 +55,44 @@ def compare_sides(a: Side, b: Side, job: Job) -> Comparison:
     profiles = _profiles(inputs, a, b, job)
     criteria = _criteria(a, b, job)
     replayed = files.load(job.replayed) if job.replayed else None
-    engine_ran = isinstance(a, EngineSide) or isinstance(b, EngineSide)
-    comparison = Comparison(str(job.a), str(job.b), criteria.precision, [], engine_ran)
+    comparison = Comparison(str(job.a), str(job.b), criteria.precision, [])
     # Sizes that nobody asked for may not suit the model, such as one that needs multiples of 32.
     sampled = not profiles.shapes and not job.data.given and any(x.is_dynamic for x in inputs)
     with a, b:
         for name, feeds in cases(inputs, profiles, job.data):
-            case = Case(name, {key: value.shape for key, value in feeds.items()}, [])
-            try:
-                left = _outputs(a, feeds, case)
-            except ConversionError as error:
-                if not sampled:
-                    raise
-                comparison.notes.append(f"Left out: {error}")
+            checks = _run_both(a, b, feeds, criteria, comparison)
+            case = Case(name, {key: value.shape for key, value in feeds.items()}, checks)
+            a_ran = (checks[0].method, checks[0].name) != ("run", "A")
+            if sampled and not a_ran:
+                comparison.notes.append(f"Left out {case.title}: {checks[0].message}")
                 continue
-            right = _outputs(b, feeds, case)
-            case.outputs = compare_outputs(left, right, criteria)
-            if job.pictures and any(check.boxes for check in case.outputs):
+            if job.pictures and any(check.boxes for check in checks):
                 case.pictures = images.pictures(feeds, job.data.image_format)
-            if replayed:
+            if replayed and a_ran:
                 case.plugins = replay(replayed, feeds)
             comparison.cases.append(case)
     if not comparison.cases:
-        raise UsageError(
-            f"no sample size suits the model; give --opt-shapes. {comparison.notes[0]}"
-        )
-    if extra := ", ".join(name for name in right if name not in left):
-        comparison.notes.append(f"Only B has these outputs, so none was checked: {extra}")
+        raise UsageError(f"no sample size suits A; give --opt-shapes. {comparison.notes[0]}")
     if replayed and (skipped := _not_replayed(replayed, comparison)):
         comparison.notes.append(f"No input reached these plugin nodes: {', '.join(skipped)}")
     return comparison
 
 
-def _outputs(side: Side, feeds: Feeds, case: Case) -> dict[str, Any]:
-    try:
-        return side.run(feeds)
-    except ConversionError as error:
-        raise ConversionError(f"on {case.title}, {error}") from error
+def _run_both(
+    a: Side, b: Side, feeds: Feeds, criteria: Criteria, comparison: Comparison
+) -> list[Check]:
+    """A side that fails to run is a failed check, so that the reports are still written."""
+    outputs = {}
+    for letter, side in (("A", a), ("B", b)):
+        try:
+            outputs[letter] = side.run(feeds)
+        except ConversionError as error:
+            return [Check(letter, "run", False, str(error))]
+        comparison.engine_ran |= isinstance(side, EngineSide)
+    if extra := ", ".join(name for name in outputs["B"] if name not in outputs["A"]):
+        note = f"Only B has these outputs, so none was checked: {extra}"
+        comparison.notes += [note] * (note not in comparison.notes)
+    return compare_outputs(outputs["A"], outputs["B"], criteria)
 
 
 def _shared_inputs(a: Side, b: Side) -> list[Input]:

@@ -70,7 +70,9 @@ class Matcher:
             one, left = a[i : i + 1], a.corners[i, 0]
             # No box whose left side is further off can match.
             reach = abs(a.corners[i, 2] - left) * (1 / self.least_iou - 1)
-            reach = 1.001 * max(reach, self.corner_tolerance.allowed(left))
+            reach = 1.001 * max(
+                reach, self.corner_tolerance.allowed(left), self._slack(one.corners).item()
+            )
             low, high = (
                 np.searchsorted(lefts, left - reach),
                 np.searchsorted(lefts, left + reach, "right"),
@@ -141,6 +143,13 @@ class Matcher:
     def _same_score(self, a: Detections, b: Detections) -> np.ndarray:
         return (self.score_tolerance or Tolerance(0, 0)).close(a.scores, b.scores)
 
+    def _slack(self, corners: np.ndarray) -> np.ndarray:
+        """A corner near 0 is the difference of a centre and a size, and has their errors."""
+        longest = np.nan_to_num(_size(corners).max(axis=-1, keepdims=True), posinf=0, neginf=0)
+        return self.corner_tolerance.allowed(longest)
+
     def _same_place(self, a: Detections, b: Detections) -> np.ndarray:
-        close = self.corner_tolerance.close(a.corners, b.corners).all(axis=1)
+        with np.errstate(invalid="ignore"):
+            close = np.abs(a.corners - b.corners) <= self._slack(a.corners)
+        close = (close | self.corner_tolerance.close(a.corners, b.corners)).all(axis=1)
         return close | (iou(a.corners, b.corners) >= self.least_iou)

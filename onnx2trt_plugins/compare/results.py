@@ -1,5 +1,6 @@
 """What a comparison found, in the form that the terminal, JSON, JUnit and HTML all read."""
 
+import math
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -18,6 +19,13 @@ class Box:
     label: int | None
     fate: Fate
     reason: str = ""
+
+    def to_json(self) -> dict[str, Any]:
+        """JSON has no NaN or infinity, so these become null."""
+        *corners, score = (
+            x if x is not None and math.isfinite(x) else None for x in (*self.corners, self.score)
+        )
+        return asdict(self) | {"corners": corners, "score": score}
 
     def __str__(self) -> str:
         parts = [f"{self.side} row {self.row}" + (f" of image {self.image}" if self.image else "")]
@@ -39,7 +47,7 @@ class Check:
     """
 
     name: str
-    method: Literal["values", "exact", "set", "plugin"]
+    method: Literal["values", "exact", "set", "plugin", "run"]
     passed: bool
     message: str
     compared: int = 0
@@ -52,7 +60,7 @@ class Check:
 
     def to_json(self) -> dict[str, Any]:
         fields = ("name", "method", "passed", "message", "compared", "max_error")
-        unpaired = [asdict(box) for box in self.boxes if box.fate != "matched"]
+        unpaired = [box.to_json() for box in self.boxes if box.fate != "matched"]
         return {name: getattr(self, name) for name in fields} | {"unpaired_boxes": unpaired}
 
 
@@ -117,6 +125,8 @@ class Comparison:
         """One line. A plugin node that differs comes first, as it explains the outputs."""
         for case in self.cases:
             for check in case.checks:
+                if check.method == "run":
+                    return f"on {case.title}, {check.message}"
                 if not check:
                     kind = "plugin node" if check.method == "plugin" else "output"
                     return f"{kind} {check.name!r} differs on {case.name}: {check.message}"

@@ -62,6 +62,9 @@ def _scalars(tensor: Tensor | None, kind: str) -> Iterator[float]:
         elif kind == "i" and g.is_standard(node, *_BOUNDS):
             for part in node.inputs:
                 yield from _scalars(part, kind)
+        elif kind == "i" and g.is_standard(node, "Add"):  # the end of `[start : start + count]`
+            for part in node.inputs:
+                yield from () if isinstance(part, gs.Constant) else _scalars(part, kind)
         elif kind == "f" and g.is_standard(node, "Mul"):
             for part in node.inputs:
                 yield from _scalars(part, kind) if isinstance(part, gs.Constant) else ()

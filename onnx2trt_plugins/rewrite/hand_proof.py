@@ -60,6 +60,9 @@ def _variations(sample: Case, varied: Sequence[str], edges: Sequence[float]) -> 
 def _extremes(
     x: np.ndarray, edges: Sequence[float], rng: np.random.Generator
 ) -> Iterator[np.ndarray]:
+    if x.ndim <= 2 and x.shape[-1:] in ((2,), (3,)) and x.size and x[..., :2].min() > 1:
+        yield from (x * 0.5, x * 1.7)  # an image's height and width, which are never negative
+        return
     noise = rng.standard_normal(x.shape)
     yield x + noise * (x.std() or 1)
     yield x + noise * 8  # past every clamp

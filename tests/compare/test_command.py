@@ -171,4 +171,6 @@ def test_sample_sizes_that_the_model_rejects_are_left_out(tmp_path):
 
     run("compare", blocks(32), blocks(32)).succeeds("agree on 2 inputs", "Left out")
     run("compare", blocks(997), blocks(997)).fails(2, "give --opt-shapes")
-    run("compare", blocks(32), blocks(32), "--opt-shapes=x:3x3").fails(1, "does not run")
+    flags = ("--opt-shapes=x:3x3", "--report", tmp_path / "r.json")
+    run("compare", blocks(32), blocks(32), *flags).fails(1, "does not run")
+    assert json.loads((tmp_path / "r.json").read_text())["passed"] is False

@@ -1,5 +1,7 @@
 """The verdicts on detections and other outputs, without running a model."""
 
+import json
+
 import numpy as np
 import pytest
 from polygraphy.comparator import Comparator, IterationResult, RunResults
@@ -56,6 +58,13 @@ def test_one_label_or_score_changed(row):
     c["scores"][row] -= 0.01
     assert "labels it 9" in failures(a, b)["boxes"]
     assert "scores it" in failures(a, c)["boxes"]
+
+
+def test_a_box_that_is_not_a_number():
+    a, b = detections(), detections()
+    b["boxes"][7], b["scores"][7] = np.nan, np.nan
+    (check, *_) = compare_outputs(a, b, Criteria())
+    assert not check and "null" in json.dumps(check.to_json(), allow_nan=False)
 
 
 def test_masks_follow_their_boxes():
@@ -196,3 +205,10 @@ def test_a_thousand_boxes():
     a = {"boxes": detections(1000)["boxes"]}
     assert not failures(a, rows(a, np.arange(1000)[::-1]))
     assert "2000 unmatched" in failures(a, {"boxes": a["boxes"] + 1})["boxes"]
+
+
+def test_a_thin_box_matches_by_its_corners():
+    a = {"boxes": np.float32([[0, 10, 0.2, 60]])}
+    b = {"boxes": np.float32([[0, 10, 0.26, 60]])}
+    assert not failures(a, b, precision="fp16")
+    assert failures(a, b)
