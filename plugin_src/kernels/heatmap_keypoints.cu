@@ -147,20 +147,25 @@ struct Heatmap {
   }
 };
 
+// Gives each thread columns to go down, or part of one where there are fewer columns than threads.
+template <typename Work>
+__device__ void shareColumns(int height, int width, Work work) {
+  const int parts = max(kThreads / width, 1), rows = (height + parts - 1) / parts;
+  for (int i = threadIdx.x; i < parts * width; i += kThreads) {
+    const int firstRow = i / width * rows;
+    work(i % width, firstRow, min(firstRow + rows, height));
+  }
+}
+
 struct Candidates {
   int count;
   int2 places[kMaxCandidates];  // in no particular order, on which the result does not depend
 };
 
-// Lists the values that have a control point at `bar` or above. A thread goes down part of a
-// column.
+// Lists the values that have a control point at `bar` or above.
 template <typename T>
 __device__ void collect(const Heatmap<T>& map, float bar, Candidates& candidates) {
-  const int width = map.x.size, parts = max(kThreads / width, 1),
-            rows = (map.y.size + parts - 1) / parts;
-  for (int i = threadIdx.x; i < parts * width; i += kThreads) {
-    const int column = i % width, firstRow = i / width * rows,
-              endRow = min(firstRow + rows, map.y.size);
+  shareColumns(map.y.size, map.x.size, [&](int column, int firstRow, int endRow) {
     const auto valueAndSlope = [&](int row) {
       return make_float2(map.at(row, column),
                          kControl * (map.at(row, column + 1) - map.at(row, column - 1)));
@@ -177,7 +182,7 @@ __device__ void collect(const Heatmap<T>& map, float bar, Candidates& candidates
       }
       above = here, here = below;
     }
-  }
+  });
 }
 
 template <typename T>
@@ -203,8 +208,9 @@ __device__ Peak findPeak(const Heatmap<T>& map) {
   __syncthreads();
 
   if (!bounded || candidates.count > kMaxCandidates) {
-    for (int column = threadIdx.x; column < x.pixels; column += kThreads)
-      map.search(peak, column, 0, y.pixels);
+    shareColumns(y.pixels, x.pixels, [&](int column, int firstRow, int endRow) {
+      map.search(peak, column, firstRow, endRow);
+    });
     return reduce(peak);
   }
   const int columns =

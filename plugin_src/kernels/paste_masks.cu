@@ -10,8 +10,8 @@ namespace onnx2trt_plugins {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kVectorsPerThread = 4;
-constexpr int kVectorsPerBlock = kThreads * kVectorsPerThread;
+constexpr int64_t kLargeOutput = 16
+                                 << 20;  // bytes; below this, latency counts for more than blocks
 constexpr float kFarthestCorner = 16777216.0f;  // whole numbers are exact up to here
 
 // A cell of the padded mask: where to read it, and whether it lies inside the border of zeros.
@@ -127,7 +127,7 @@ struct Paster {
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     pasteMasksKernel(const PasteMasksArgs args, Divisor<uint32_t> blocksPerImage,
-                     Divisor<uint32_t> width) {
+                     Divisor<uint32_t> width, int vectorsPerBlock) {
   constexpr int kSize = Vector<T>::kSize;
   const unsigned plane = blocksPerImage.divide(blockIdx.x),
                  part = blockIdx.x - plane * blocksPerImage.value;
@@ -150,7 +150,7 @@ __global__ void __launch_bounds__(kThreads)
     image[index] = paster.pixel(index);
   }
 
-  const int begin = part * kVectorsPerBlock, end = min(begin + kVectorsPerBlock, vectors);
+  const int begin = part * vectorsPerBlock, end = min(begin + vectorsPerBlock, vectors);
   Vector<T>* output = reinterpret_cast<Vector<T>*>(image + head);
   const int64_t boxBegin = int64_t{paster.y.first} * args.width,
                 boxEnd = (paster.y.last + int64_t{1}) * args.width;
@@ -167,13 +167,15 @@ __global__ void __launch_bounds__(kThreads)
 cudaError_t pasteMasks(const PasteMasksArgs& args, cudaStream_t stream) {
   const int64_t bytes =
       int64_t{args.height} * args.width * (args.half ? sizeof(__half) : sizeof(float));
-  const int64_t blocksPerImage = (bytes + 16 * kVectorsPerBlock - 1) / (16 * kVectorsPerBlock);
-  const int64_t blocks = blocksPerImage * args.rois.rows * args.channels;
+  const int64_t images = int64_t{args.rois.rows} * args.channels;
+  const int vectorsPerBlock = images * bytes < kLargeOutput ? kThreads : 4 * kThreads;
+  const int64_t blocksPerImage = (bytes + 16 * vectorsPerBlock - 1) / (16 * vectorsPerBlock);
+  const int64_t blocks = blocksPerImage * images;
   if (blocks == 0) return cudaSuccess;
   if (blocks > INT_MAX) return cudaErrorInvalidValue;
   const auto kernel = args.half ? pasteMasksKernel<__half> : pasteMasksKernel<float>;
   kernel<<<static_cast<unsigned>(blocks), kThreads, 0, stream>>>(
-      args, Divisor<uint32_t>(blocksPerImage), Divisor<uint32_t>(args.width));
+      args, Divisor<uint32_t>(blocksPerImage), Divisor<uint32_t>(args.width), vectorsPerBlock);
   return cudaGetLastError();
 }
 

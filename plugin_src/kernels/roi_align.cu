@@ -201,15 +201,21 @@ __device__ void poolSeparably(const Slab<T>& slab, const Tables& tables, int out
   __shared__ float4 strips[kStripSpace];
   const int length = tables.stripLength, groupCount = (slab.channels + kGroup - 1) / kGroup;
   const SmallDivisor byLength(length), byWidth(outputWidth);
-  const int groupsAtOnce = max(byLength.quotient(kThreads), 1), pitch = groupsAtOnce * length;
-  const int rowsAtOnce = SmallDivisor(pitch).quotient(kStripSpace);
+  const int groupsAtOnce = min(max(byLength.quotient(kThreads), 1), groupCount);
+  const int pitch = groupsAtOnce * length;
+  const SmallDivisor byPitch(pitch);
+  const int rowsAtOnce = byPitch.quotient(kStripSpace);
+  // Where a few channels leave threads over, teams of `pitch` threads take turns with the rows.
+  const int teams = max(byPitch.quotient(kThreads), 1);
+  const int team = byPitch.quotient(threadIdx.x);
+  const int member = team < teams ? threadIdx.x - team * pitch : pitch;
 
   for (int firstGroup = 0; firstGroup < groupCount; firstGroup += groupsAtOnce) {
     const int groups = min(groupsAtOnce, groupCount - firstGroup);
     for (int firstRow = 0; firstRow < outputHeight; firstRow += rowsAtOnce) {
       const int rows = min(rowsAtOnce, outputHeight - firstRow);
       __syncthreads();
-      for (int i = threadIdx.x; i < groups * length; i += kThreads) {
+      for (int i = member; i < groups * length; i += kThreads) {
         const int group = byLength.quotient(i), column = tables.mapColumns[i - group * length];
         const int channel = (firstGroup + group) * kGroup;
         const T *a = slab.at(channel, column), *b = slab.at(channel + 1, column);
@@ -219,7 +225,7 @@ __device__ void poolSeparably(const Slab<T>& slab, const Tables& tables, int out
               {__ldg(a + offset), __ldg(b + offset), __ldg(c + offset), __ldg(d + offset)}};
         };
 #pragma unroll 1
-        for (int row = 0; row < rows; ++row) {
+        for (int row = team; row < rows; row += teams) {
           strips[row * pitch + i] =
               sumTaps(tables.rows, firstRow + row, tables.chunksPerBin.y, load);
         }

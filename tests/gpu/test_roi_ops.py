@@ -30,6 +30,12 @@ WILD_BOXES = np.array(
 )
 
 
+def seeds(count):
+    """The sanitizer, which is slow, takes the first quarter."""
+    marks = [()] * (count // 4) + [pytest.mark.unsanitized] * (count - count // 4)
+    return [pytest.param(seed, marks=mark) for seed, mark in enumerate(marks)]
+
+
 def tolerance(values):
     return 4e-3 if values.dtype == np.float16 else 2e-5
 
@@ -43,7 +49,7 @@ def run_plugin(op, inputs):
     return host.run_node(host.DefinedNode.of_op(op, inputs).node, inputs)
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", seeds(120))
 def test_roi_align(seed):
     op, inputs = cases.roi_align(seed)
     assert_agrees(op, inputs, atol=tolerance(inputs[1]), misalign=seed % 2 == 1)
@@ -98,10 +104,16 @@ def test_roi_align_survives_wild_boxes(mode, aligned, sampling_ratio):
     np.testing.assert_array_equal(assert_agrees(op, [tame, map_], atol=2e-5)[0][-1], pooled[-1])
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(60))
 def test_paste_masks(seed):
     op, inputs = cases.paste_masks(seed)
     assert_agrees(op, inputs, atol=tolerance(inputs[0]), misalign=seed % 2 == 1)
+
+
+def test_paste_masks_into_large_images():
+    rng = np.random.default_rng(0)
+    masks, boxes = rng.random((9, 1, 28, 28), np.float32), cases.boxes(rng, 9, 601, 1003)
+    assert_agrees(PasteMasks(1), [masks, boxes, np.array([601, 1003])], atol=2e-5, misalign=True)
 
 
 @pytest.mark.parametrize("rows", [0, len(WILD_BOXES)])
@@ -110,7 +122,7 @@ def test_paste_masks_with_no_boxes_and_wild_ones(rows):
     assert_agrees(PasteMasks(1), [masks, WILD_BOXES[:rows], np.array([37, 45])], atol=2e-5)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(60))
 def test_heatmap_keypoints(seed):
     assert_agrees(HeatmapKeypoints(seed % 4 == 0), cases.heatmaps(seed), misalign=seed % 2 == 1)
 
