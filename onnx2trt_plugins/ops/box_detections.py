@@ -84,7 +84,10 @@ class BoxDetections(Suppression):
         if count is not None:
             present = b.Unsqueeze(below_count(b, count_up(b, rows.sizes), count), [2])
         if self.select == "pairs":
-            key = rank_key(b, scores, both(b, self.high_enough(b, scores), present))
+            present = both(b, self.high_enough(b, scores), present)
+            # Where NaN and -inf fail the test, these many scores need no wider keys.
+            plain = self.score_test != "none" and self.score_threshold > -np.inf
+            key = b.Where(present, scores, -np.inf) if plain else rank_key(b, scores, present)
             return self.shortlist(b, _flat(b, key), b.Mul(rows.sizes, classes))
         key = b.ReduceMax(rank_key(b, scores, present), [2], keepdims=0)
         chosen = b.Unsqueeze(self.shortlist(b, key, rows.sizes), [2])

@@ -16,6 +16,7 @@ from onnx2trt_plugins.ops import OPS, op_of
 from onnx2trt_plugins.rewrite.context import Context, Edit
 
 _BOOLS = {"true": True, "1": True, "false": False, "0": False}
+_STRUCTURAL = ("padded", "transposed", "class_column", "axes")
 _SWITCHES = {"score_threshold": ("score_test", "gt"), "min_size": ("size_test", "ge")}
 """A threshold that is set must take effect, also where the model had no such test."""
 
@@ -55,6 +56,11 @@ def _value(kind: str, text: str) -> Any:
     return _BOOLS[text.lower()] if "bool" in kind else int(text) if "int" in kind else text
 
 
+def check(ctx: Context) -> None:
+    """A misspelt setting fails before the slow rules run."""
+    parse(ctx.options.settings)
+
+
 def apply(ctx: Context) -> None:
     """Changes the nodes that exist so far, before any pass relies on their sizes."""
     for op, values in _pending(ctx).items():
@@ -90,6 +96,8 @@ def _change(ctx: Context, node: Node, values: Mapping[str, Any]) -> None:
         raise Declined("its iou_threshold is a tensor of the model")
     if getattr(old, "score_input", False) and "score_threshold" in values:
         raise Declined("its score_threshold is a tensor of the model")
+    for name in (name for name in _STRUCTURAL if name in values):
+        raise Declined(f"{name} decides what the node's outputs mean to the rest of the model")
     for name, value in values.items():
         was = getattr(old, name)
         ctx.note("set", node.op, node, f"{name} = {_show(value)}, was {_show(was)}")

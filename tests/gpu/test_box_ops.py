@@ -20,6 +20,8 @@ from tests.boxes.stages import STAGES, stage
 from tests.gpu.agreement import run_both
 
 EMPTY = empty_cases()
+SLOW = pytest.mark.unsanitized
+KINDS = [pytest.param(kind, marks=() if kind == "special" else SLOW) for kind in SCORE_KINDS]
 
 
 def check(op, inputs, misalign=False):
@@ -33,7 +35,7 @@ def test_small(name, seed):
 
 
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize("scale", [12, 150])
+@pytest.mark.parametrize("scale", [12, pytest.param(150, marks=SLOW)])
 @pytest.mark.parametrize("name", MAKERS)
 def test_larger(name, scale, seed):
     check(*random_case(name, seed, scale))
@@ -47,13 +49,13 @@ def test_empty_tensors(name):
     assert_same(op, host.run_node(node, inputs), expected(op, inputs))
 
 
-@pytest.mark.parametrize("kind", SCORE_KINDS)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", STAGES)
 def test_full_size(name, kind):
     check(*stage(name, kind))
 
 
-@pytest.mark.parametrize("size", [1000, 4819, 20000])
+@pytest.mark.parametrize("size", [1000, 4819, pytest.param(20000, marks=SLOW)])
 @pytest.mark.parametrize("layout", ["clustered", "apart", "equal", "chain"])
 def test_nms_layouts(layout, size):
     rng = np.random.default_rng(size)
@@ -75,14 +77,14 @@ def test_iou_at_the_threshold(threshold):
     check(BoxNms(iou_threshold=float(threshold)), [boxes, f32([[[2, 1]]])])
 
 
-@pytest.mark.parametrize("kind", SCORE_KINDS)
+@pytest.mark.parametrize("kind", KINDS)
 def test_nms_of_many_classes(kind):
     rng = np.random.default_rng(0)
     op = BoxNms(max_per_class=100, score_test="gt", score_threshold=0.5)
     check(op, [boxes_of(rng, (2, 8400), 640), scores_of(rng, (2, 80, 8400), kind)])
 
 
-@pytest.mark.parametrize("kind", SCORE_KINDS)
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("length", "k"), [(20000, 5000), (1_000_003, 12000), (70001, 70001)])
 def test_long_top_k(length, k, kind):
     check(LargeTopK(k=k), [scores_of(np.random.default_rng(0), (2, length), kind)])

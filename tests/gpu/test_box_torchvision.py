@@ -10,6 +10,7 @@ from onnx2trt_plugins.ops import AnchorDecode, BoxNms, TopKDecode
 from tests.boxes.cases import CLAMP, boxes_of, f32
 from tests.boxes.stages import TORCHVISION_HEAD, TORCHVISION_RPN
 
+pytestmark = pytest.mark.unsanitized
 torch = pytest.importorskip("torch")
 torchvision = pytest.importorskip("torchvision")
 detection = torchvision.models.detection

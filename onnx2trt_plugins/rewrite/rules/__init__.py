@@ -26,6 +26,7 @@ from onnx2trt_plugins.rewrite.rules import (
 )
 
 RULES: list[Callable[[Context], None]] = [
+    settings.check,
     unrolled.apply,
     branches.fold,
     uint8.apply,
