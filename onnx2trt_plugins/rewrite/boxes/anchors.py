@@ -102,9 +102,13 @@ class Anchors:
         try:
             spread = _Spread(self.algebra.trace, self.places, places, bool(self.dynamic))
             algebra = Algebra(self.algebra.trace, spread)
-            return algebra, read_decode(algebra, self._box), places
-        except Declined:
+            decode = read_decode(algebra, self._box)
+        except _Irregular:
             return None
+        limits = [[limit.number for limit in found.limits or ()] for found in (decode, self.decode)]
+        if decode.attributes() != self.decode.attributes() or limits[0] != limits[1]:
+            raise Declined("the boxes are not decoded alike in all rows")
+        return algebra, decode, places
 
     def grid(self) -> Grid | None:
         polys = [poly for axis in self.decode.axes for poly in (axis.center, axis.size)]
@@ -155,6 +159,10 @@ def _four(decode: Decode, form: Form) -> list[Poly]:
     return [x[0], y[0], x[1], y[1]]
 
 
+class _Irregular(Exception):
+    """The rows that were seen do not tell where the others' constants are."""
+
+
 class _Spread:
     """Continues ids from the seen rows to others, where they are linear in a row's place."""
 
@@ -165,7 +173,7 @@ class _Spread:
             for places in (seen, wanted)
         )
         if np.linalg.matrix_rank(self._seen) < self._seen.shape[1]:
-            raise Declined("too few anchors were seen")
+            raise _Irregular  # too few anchors were seen
         self._solve = np.linalg.pinv(self._seen)
         self._trace, self._dynamic = trace, dynamic
 
@@ -177,9 +185,11 @@ class _Spread:
         inside = block and block.start <= spread.min() <= spread.max() < block.start + block.size
         by_cell = any(step and x in "hw" for x, step in zip(self._letters, steps[1:], strict=True))
         if not inside or (spread[: len(ids)] != ids).any():
-            raise Declined("the anchors are not in the order of their cells")
+            raise _Irregular
         if block and block.constant and by_cell and self._dynamic:
-            raise Declined("a table of anchors may hold anything beyond the traced cells")
+            raise _Irregular  # the table may hold anything beyond the traced cells
+        if block and not self._dynamic:
+            self._trace.read_whole.add(block)
         return np.asarray(spread)
 
 

@@ -1,11 +1,9 @@
-"""Reads how many rows each choice keeps, and accounts for what one traced path cannot show."""
+"""Reads how many rows each choice keeps."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-
-import numpy as np
 
 from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model import graph as g
@@ -14,11 +12,6 @@ from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.rewrite.boxes.algebra import Algebra, strip
 from onnx2trt_plugins.rewrite.boxes.choices import Array, Selection
 from onnx2trt_plugins.rewrite.boxes.trace import (
-    ARITHMETIC,
-    COMPARISONS,
-    GATHERS,
-    MEASURES,
-    Block,
     Trace,
     describe,
 )
@@ -114,76 +107,3 @@ def nodes_of(trace: Trace, outputs: Sequence[Tensor], stop: Callable[[Tensor], b
 
 def _branch_nodes(trace: Trace, node: Node) -> list[Node]:
     return g.all_nodes(trace.branch(node)) if node.op == "If" else []
-
-
-def account(
-    trace: Trace, nodes: Sequence[Node], outputs: Sequence[Tensor], heads: Collection[Block]
-) -> None:
-    """Decline a cut with a node that could act on other rows or sizes than the traced ones."""
-    read = {tensor.name for tensor in outputs}
-    for node in reversed(nodes):
-        output = node.outputs[0]
-        is_read = any(tensor.name in read for tensor in node.outputs)
-        if is_read and node.op not in MEASURES:
-            returned = trace.branch(node).outputs if node.op == "If" else []
-            read.update(tensor.name for tensor in (*node.inputs, *returned))
-        if node.op in trace.ctx.options.keep:
-            raise Declined(f"{describe(node)} is to be kept")
-        if node.op == "If":
-            _check_guard(trace, node)
-        elif trace.facts[output].source < Source.DATA:
-            continue
-        elif node.op == "Slice" and (found := slice_limit(trace, node)):
-            if found[0].op == "NonZero":
-                raise Declined(f"{describe(node)} keeps only the first boxes that pass a filter")
-        elif is_read and node.op in ARITHMETIC and trace.is_index(output):
-            _check_index_arithmetic(trace, node)
-        if node.op != "Shape" and (not trace.is_moved(output) or _is_picking(trace, node)):
-            _check_all_seen(trace, node, heads)
-
-
-def _is_picking(trace: Trace, node: Node) -> bool:
-    return node.op == "TopK" or (node.op in GATHERS and bool(trace.choices(node.inputs[1])))
-
-
-def _check_all_seen(trace: Trace, node: Node, heads: Collection[Block]) -> None:
-    """Only some rows are read, so no other row may be made in another way."""
-    if not _is_picking(trace, node) and not trace.was_visited(node.outputs[0]):
-        return
-    for tensor in node.inputs:
-        if trace.is_moved(tensor) and not trace.choices(tensor):
-            for block, _ in trace.blocks(trace.ids(tensor).ravel()):
-                if block not in trace.visited and block not in heads and block.size:
-                    source = trace.name(np.array([block.start]))
-                    raise Declined(f"some rows of {tensor.name!r} come from {source}")
-
-
-def _check_index_arithmetic(trace: Trace, node: Node) -> None:
-    """Sums and products of indices are right everywhere if they are right on a few rows."""
-    values = [trace.value(t) for t in node.inputs if t.name]
-    plain = node.op not in ("Min", "Max", "Clip", "Relu") or len(values) == 1
-    if node.op in COMPARISONS:
-        # The sign of an index, or the image that it belongs to.
-        other = values[1 if trace.choices(node.inputs[0]) else 0].ravel()
-        plain = np.array_equal(other, np.arange(other.size if node.op == "Equal" else 1))
-    elif node.op in ("Div", "Mod"):
-        plain = bool(values[1].max() <= max(values[0].max(initial=0), 1024))
-    if not plain:
-        raise Declined(f"{describe(node)} changes the indices of some rows")
-
-
-def _check_guard(trace: Trace, node: Node) -> None:
-    """The only If that a stage may hold skips NMS when there is no box."""
-    algebra, condition = Algebra(trace), trace.ids(node.inputs[0]).reshape(1)
-    while trace.op(condition) in ("Cast", "Not"):
-        condition = trace.operands(condition)[0]
-    tests_none = False
-    if trace.op(condition) == "Equal":
-        tests_none = {algebra(side).number for side in trace.operands(condition)} == {0, None}
-    elif found := algebra.comparison(condition):
-        sides = (found[0], algebra(found[1]).number, algebra(found[2]).number)
-        tests_none = sides in (("gt", None, 0), ("ge", None, 1), ("gt", 1, None), ("ge", 0, None))
-    (other,) = (graph for graph in g.subgraphs(node) if graph is not trace.branch(node))
-    empty = all(0 in (trace.facts[tensor].shape or ()) for tensor in other.outputs)
-    if not tests_none or not empty or trace.facts[node.inputs[0]].source != Source.COUNT:
-        raise Declined(f"{describe(node)} does more than skip an empty list of boxes")

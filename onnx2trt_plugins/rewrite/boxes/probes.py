@@ -12,21 +12,26 @@ from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model.facts import Facts
 from onnx2trt_plugins.model.graph import Tensor
 from onnx2trt_plugins.model.runtime import RunError
-from onnx2trt_plugins.rewrite.boxes.choices import Array
+from onnx2trt_plugins.rewrite.boxes.choices import MANY, Array
 from onnx2trt_plugins.rewrite.boxes.columns import Column, Entry
 from onnx2trt_plugins.rewrite.boxes.heads import Head, Sizes
 from onnx2trt_plugins.rewrite.boxes.stage import Stage
 from onnx2trt_plugins.rewrite.boxes.trace import leaf_shape
-from onnx2trt_plugins.rewrite.proof import Case
+from onnx2trt_plugins.rewrite.proof import Case, close, exact
 
 KINDS = ("crowd", "edges", "threshold", "nothing")
 """crowd: boxes of all sizes, some past each clamp and side, with ties; more survive than any count.
-edges: most boxes are one and the same, so those at each count and at the size limit come out.
+edges: most boxes are dropped, so those at each count and at the size limit come out.
 threshold: nearly all scores fail; a few are at the threshold or a float or two from it.
 nothing: every score fails and every box lies outside the image."""
 
 _SHOWN = 24
-_EXTENT = 256.0
+_LOGIT_STEPS = (0, 1, -1, 2, -2, 3, -3, 5, -5, 8, -8)
+"""Floats from a threshold's logit; the sigmoid's rounding decides which of them hits it."""
+EXTENT = 256.0
+_SCALE = 1.25
+_DISTINCT_CELLS = 2053
+"""Deltas repeat after this many cells, a prime, so that large maps are quick to fill."""
 
 
 class Probes:
@@ -36,6 +41,9 @@ class Probes:
         self.stage, self.settings, self.counts = stage, settings, counts
         self.rng = np.random.default_rng(0)
         self.infos = [stage.image_info]
+        self.near_threshold = 2 * _SHOWN
+        self.identical = True
+        """Whether all results so far were equal to the last bit."""
 
     def roots(self) -> list[Tensor]:
         """The tensors that get values."""
@@ -83,10 +91,18 @@ class Probes:
             if isinstance(listed.entries, list):
                 self._anchors(case, listed.entries, listed.form.anchor_format == "center_size")
         for info in self.infos:
-            for entry, value in zip(info, (0.8 * _EXTENT, _EXTENT, 1.25), strict=False):
+            for entry, value in zip(info, (*self._image_size(case), _SCALE), strict=False):
                 if (column := self._column(case, entry)) is not None:
                     column[:] = value * (1 - np.arange(len(column)) % 4 / 8)
         return case
+
+    def _image_size(self, case: Case) -> list[float]:
+        """A little less than the anchors cover, so that each side clips some boxes."""
+        heads, strides = self.stage.levels[0].heads, self.stage.strides[:2]
+        sizes = heads.sizes_at(case[heads.deltas.view.tensor.name].shape) or heads.sizes
+        pairs = zip(strides, "hw", strict=False)
+        found = [0.9 * stride * sizes[x] for stride, x in pairs if isinstance(stride, float)]
+        return found if len(found) == 2 and min(found) > 8 else [0.8 * EXTENT, EXTENT]
 
     def _column(self, case: Case, entry: Entry) -> Array | None:
         if not isinstance(entry, Column) or not self.stage.is_given(entry):
@@ -97,7 +113,7 @@ class Probes:
         columns = [self._column(case, entry) for entry in entries]
         for index, column in enumerate(columns):
             if column is not None:
-                low, high = (0, 0.8 * _EXTENT) if index < 2 else (8, 0.4 * _EXTENT)
+                low, high = (0, 0.8 * EXTENT) if index < 2 else (8, 0.4 * EXTENT)
                 column[:] = self.rng.uniform(low, high, len(column))
                 if index >= 2 and not centred and columns[index - 2] is not None:
                     column += columns[index - 2]
@@ -105,95 +121,123 @@ class Probes:
     def _scores(self, kind: str, sizes: Sizes, logits: bool) -> tuple[Array, Array]:
         """The head's values, and for each row a number that is smaller the higher it ranks."""
         shape = [sizes[letter] for letter in "nhwac"]
+        if sizes["c"] > 1 and math.prod(shape) > MANY and sizes["h"] > 1:
+            # Many classes: one line of cells is probed, and the scores of the others fail.
+            line, best = self._scores(kind, {**sizes, "h": 1}, logits)
+            scores = np.full(shape, min(line.min(), -30 if logits else 0), np.float32)
+            rank = np.ones(shape[:-1], np.float32)
+            scores[:, -1:], rank[:, -1:] = line, best
+            return scores, rank
         tested = self.settings.get("score_test", "none") != "none"
         level = self.settings["score_threshold"] if tested else 0.0
         if logits:
-            level = math.log(level / (1 - level)) if 0 < level < 1 else -4.0
+            saturated = -4.0 if kind in ("crowd", "edges") else math.copysign(200, level - 0.5)
+            level = math.log(level / (1 - level)) if 0 < level < 1 else saturated
         reach = 4.0 if logits else 0.5
         rank = self.rng.random(shape, np.float32)
         if kind == "crowd":
             rank = np.where(rank * 4096 % 1 < 0.3, np.floor(rank * 512) / 512, rank)
-        scores = level + reach * (1 - rank) * (1 if kind in ("crowd", "edges") else -1)
+        sign = 1 if kind in ("crowd", "edges") else -1
+        scores = np.asarray(level + reach * sign * (1 - rank), np.float32)
         if kind == "crowd" and logits:
             # Sigmoids that tie, of logits that do not.
-            scores += np.where(rank < 0.002, 20 + self.rng.random(shape, np.float32), 0)
+            best = rank < 12 * sizes["n"] / rank.size
+            scores += np.where(best, 20 + self.rng.random(shape, np.float32), 0)
         elif kind == "nothing":
             scores -= 0.01
         elif kind == "threshold":
             flat = scores.reshape(sizes["n"], -1)
-            count = min(_SHOWN, flat.shape[1])
-            near = level + np.spacing(np.float32(max(abs(level), logits))) * _outward(count)
+            count = min(self.near_threshold, flat.shape[1])
+            near = level + np.spacing(np.float32(max(abs(level), logits))) * np.resize(
+                _LOGIT_STEPS if logits else (0, 1, 0, -1), count
+            )
             flat[:, self.rng.choice(flat.shape[1], count, replace=False)] = near
         return scores, rank.min(axis=-1)
 
     def _deltas(self, kind: str, level: int, sizes: Sizes, rank: Array) -> Array:
         """`[n, h, w, a, q, 4]`, as the head gives them."""
-        shape = (*rank.shape, sizes["q"])
-        unit = self.rng.random((*shape, 4), np.float32) - 0.5
-        luck = self.rng.random((*shape, 1), np.float32)
+        shape, cells = (*rank.shape, sizes["q"], 4), math.prod(rank.shape[:3])
+        pool = (min(cells, _DISTINCT_CELLS), *shape[3:])
+        unit = self.rng.random(pool, np.float32) - 0.5
+        luck = self.rng.random((*pool[:-1], 1), np.float32)
         coding = self.settings["coding"]
         if coding == "none":
-            near = (unit[..., :2] + 0.45) * _EXTENT
-            values = np.concatenate([near, near + (unit[..., 2:] + 0.49) * _EXTENT / 4], axis=-1)
+            near = (unit[..., :2] + 0.45) * EXTENT
+            values = np.concatenate([near, near + (unit[..., 2:] + 0.49) * EXTENT / 4], axis=-1)
         elif coding == "distances":
             values = (unit + 0.45) * np.where(luck < 0.05, 40, 2)
         else:
-            values = self._center_size(kind, level, unit, luck, rank)
+            values = self._center_size(kind, level, unit, luck)
         deltas = self.stage.levels[level].decode.deltas
-        means, scales = np.array([[d.mean, d.scale] for d in deltas], np.float32).T
-        return np.asarray((values - means) / scales)
+        means, scales = np.array([[delta.mean, delta.scale] for delta in deltas]).T
+        given = np.resize(((values - means) / scales).astype(np.float32), shape)
+        if kind == "edges" and coding == "center_size" and "iou_threshold" in self.settings:
+            best, last = self._best_and_last(rank)
+            # The others fail the size filter where they can, or else suppress each other.
+            late = self.settings["size_test"] != "none" and not self.settings.get("filter_first")
+            others = (
+                (-1e3, -1e3, 0, 0) if late and self.settings["clip"] != "none" else (0, 0, 6, 6)
+            )
+            given[~best] = (others - means) / scales
+            given[last] = ((0, 0, 0.5, 0.5) - means) / scales
+        return given
 
-    def _center_size(self, kind: str, level: int, unit: Array, luck: Array, rank: Array) -> Array:
-        clamp = [bound for bound in self.settings["size_clamp"] if math.isfinite(bound)]
+    def _center_size(self, kind: str, level: int, unit: Array, luck: Array) -> Array:
         if kind == "nothing":
-            return unit - np.array([1e4, 1e4, 0, 0], np.float32)
-        values = unit * np.array([2, 2, 3, 3], np.float32)
-        wild = (
-            unit * np.array([40, 40, 0, 0], np.float32)
-            + np.array([0, 0, 1, 1], np.float32) * unit * 8
-        )
-        values = np.where(luck < 0.04, wild, values)
-        for index, bound in enumerate(clamp):
+            return np.asarray(unit - (1e3, 1e3, 0, 0))
+        values = unit * np.where(luck < 0.04, (40, 40, 8, 8), (2, 2, 3, 3))
+        for index, bound in enumerate(filter(math.isfinite, self.settings["size_clamp"])):
             chosen = abs(luck - 0.1 - 0.04 * index) < 0.02
             values[..., 2:] = np.where(chosen, bound + np.round(unit[..., 2:] * 3), values[..., 2:])
-        if kind != "edges":
-            return values
-        self._at_size_limit(values, level, luck)
-        if "iou_threshold" in self.settings:
-            shown = self._at_counts(rank)[..., None, None]
-            values = np.where(shown, values, np.array([0, 0, 6, 6], np.float32))
+        if kind == "edges":
+            self._at_size_limit(values, level, luck)
         return values
 
-    def _at_counts(self, rank: Array) -> Array:
-        """A few of the best rows, and those next to each count."""
+    def _best_and_last(self, rank: Array) -> tuple[Array, Array]:
+        """Some of the best rows, and the rows on either side of each count."""
         flat = rank.reshape(len(rank), -1)
-        places = np.argsort(np.argsort(flat, axis=1), axis=1)
-        shown = places < _SHOWN // 2
-        for count in self.counts:
-            shown |= abs(places - count + 0.5) < 3
-        return shown.reshape(rank.shape)
+        order, marks = np.argsort(flat, axis=1), np.zeros((2, *flat.shape), bool)
+        most = min(2 * _SHOWN, self.settings.get("post_n", 1000) // len(self.stage.levels) // 2)
+        np.put_along_axis(marks[0], order[:, :most], True, axis=1)
+        for count in filter(None, self.counts):
+            np.put_along_axis(marks[1], order[:, max(count - 2, 0) : count + 2], True, axis=1)
+        return marks[0].reshape(rank.shape), marks[1].reshape(rank.shape)
 
     def _at_size_limit(self, values: Array, level: int, luck: Array) -> None:
-        """Sizes on both sides of the limit, further from it than rounding reaches."""
+        """Sizes on both sides of the limit; right at it too, if both sides round alike."""
         settings, axes = self.settings, self.stage.levels[level].decode.axes
         if settings["size_test"] == "none" or not self.stage.grids:
             return
         grid = self.stage.grids[level]
         sizes = grid.base[:, 2:] - grid.base[:, :2] + grid.form.anchor_plus_one
         info = self.stage.image_info
-        scale = 1.0 if len(info) < 3 else info[2] if isinstance(info[2], float) else 1.25
+        scale = 1.0 if len(info) < 3 else info[2] if isinstance(info[2], float) else _SCALE
         least = settings["min_size"] * scale - settings["size_plus_one"] - axes[0].far_shift
-        wanted = least + np.where(luck * 64 % 1 < 0.5, 1, -1) * 5e-4
+        gaps = (-5e-5, 0, 0, 5e-5) if self.identical else (-2e-3, 2e-3)
         with np.errstate(all="ignore"):
-            logs = np.log(wanted / sizes[:, None])
-        sides = np.concatenate([abs(luck - 0.4) < 0.15, abs(luck - 0.7) < 0.15], axis=-1)
+            logs = np.log((least + self.rng.choice(gaps, luck.shape)) / sizes[:, None])
+        sides = np.concatenate([abs(luck - 0.4) < 0.2, abs(luck - 0.8) < 0.2], axis=-1)
         values[..., 2:] = np.where(sides & np.isfinite(logs), logs, values[..., 2:])
+        values[..., :2] *= 0.1
+
+    def compare(self, expected: Sequence[Array], actual: Sequence[Array]) -> str | None:
+        """The same rows in the same order, up to rounding."""
+        if exact(expected, actual) is None:
+            return None
+        self.identical = False
+        for index, (want, got) in enumerate(zip(expected, actual, strict=True)):
+            if difference := close(*_tolerance(want))([want], [got]):
+                return difference.replace("output 0", f"output {index}", 1)
+        return None
 
 
-def _outward(count: int) -> Array:
-    """0, 1, -1, 2, -2 and so on."""
-    steps = np.arange(count)
-    return (steps + 1) // 2 * np.where(steps % 2, 1, -1)
+def _tolerance(values: Array) -> tuple[float, Any]:
+    """A corner is a difference, so it rounds like the box's other corners or the image's size."""
+    if values.dtype.kind != "f" or not values.size or not values.ndim:
+        return 0.0, 0.0
+    relative = 4e-3 if values.dtype.itemsize < 4 else 4e-6
+    sizes = np.where(np.isfinite(values), np.abs(values), 0).astype(float)
+    return relative, relative * (sizes.max(axis=-1, keepdims=True) + min(sizes.max(), 2048))
 
 
 def _put(case: Case, head: Head, values: Array, letters: str) -> None:

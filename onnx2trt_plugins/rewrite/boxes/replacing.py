@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.facts import Facts, Source
 from onnx2trt_plugins.model.graph import Tensor
-from onnx2trt_plugins.rewrite.boxes.choices import Array
-from onnx2trt_plugins.rewrite.boxes.counts import account, nodes_of
+from onnx2trt_plugins.rewrite.boxes.accounting import account
+from onnx2trt_plugins.rewrite.boxes.counts import nodes_of
 from onnx2trt_plugins.rewrite.boxes.probes import Probes
 from onnx2trt_plugins.rewrite.boxes.trace import MEASURES, Trace, describe
 from onnx2trt_plugins.rewrite.context import Edit
-from onnx2trt_plugins.rewrite.proof import close
 
 
 def replace_stage(
@@ -30,7 +27,7 @@ def replace_stage(
     names = {tensor.name for tensor in (*roots, *measured)}
     account(trace, nodes_of(trace, old, lambda t: t.name in names), old, probes.stage.blocks)
     cases = probes.cases(samples, measured)
-    edit.replace(old, new, inputs=[*roots, *measured], cases=cases, compare=same_boxes)
+    edit.replace(old, new, inputs=[*roots, *measured], cases=cases, compare=probes.compare)
     # That the same stage is not another op is no news.
     findings = edit.ctx.findings
     stale = ("declined", "RegionProposals", edit.label)
@@ -60,16 +57,3 @@ def _measured(trace: Trace, outputs: Sequence[Tensor], roots: Sequence[Tensor]) 
             if tensor.name in others:
                 raise Declined(f"{describe(node)} also depends on {tensor.name!r}")
     return list(others.values())
-
-
-def same_boxes(expected: Sequence[Array], actual: Sequence[Array]) -> str | None:
-    """The same rows in the same order. A corner is a difference, so it rounds like its terms."""
-    for index, (want, got) in enumerate(zip(expected, actual, strict=True)):
-        rtol = atol = 0.0
-        if want.dtype.kind == "f" and want.size:
-            rtol = 4e-3 if want.dtype.itemsize < 4 else 4e-6
-            sizes = np.where(np.isfinite(want), np.abs(want), 0)
-            atol = rtol * float(sizes.max())
-        if difference := close(rtol, atol)([want], [got]):
-            return difference.replace("output 0", f"output {index}", 1)
-    return None

@@ -70,7 +70,7 @@ def _columns(
             parts.append(fields["boxes"])
             index += 3
         elif not isinstance(content, str):
-            parts.append(b.Unsqueeze(filled(b, fields["scores"], content), [-1]))
+            parts.append(b.Unsqueeze(_filled(b, fields["scores"], content), [-1]))
         elif content in CORNERS:
             parts.append(b.Gather(fields["boxes"], [CORNERS.index(content)], axis=-1))
         else:
@@ -91,12 +91,12 @@ def _padded(
         return table
     trailing, dtype = output.shape[2:], b.dtype(output.tensor)
     fill, last = np.array([f.padding for f in output.fields], dtype).T.reshape(2, *trailing)
-    row = b.Cast(b.CumSum(filled(b, fields["scores"], 1.0), 1, exclusive=1), to=np.int32)
+    row = b.Cast(b.CumSum(_filled(b, fields["scores"], 1.0), 1, exclusive=1), to=np.int32)
     row = b.Unsqueeze(row, list(range(2, len(output.shape)))) if trailing else row
     used = b.Less(row, b.Unsqueeze(count, list(range(1, len(output.shape)))))
     return b.Where(used, table, b.Where(b.Equal(row, total), last, fill))
 
 
-def filled(b: Builder, like: Tensor, value: float) -> Tensor:
+def _filled(b: Builder, like: Tensor, value: float) -> Tensor:
     """A value in a tensor's shape. A Shape node would be folded into a constant."""
     return b.Where(b.Less(like, 0.0), float(value), float(value))

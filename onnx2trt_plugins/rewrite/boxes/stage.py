@@ -16,7 +16,7 @@ from onnx2trt_plugins.model.graph import Tensor
 from onnx2trt_plugins.ops.decoding import MAX_BASE_ANCHORS
 from onnx2trt_plugins.rewrite.boxes.algebra import Algebra, Poly, strip
 from onnx2trt_plugins.rewrite.boxes.anchors import Anchors, Grid, Listed
-from onnx2trt_plugins.rewrite.boxes.choices import Array
+from onnx2trt_plugins.rewrite.boxes.choices import MANY, Array
 from onnx2trt_plugins.rewrite.boxes.columns import Column, Entry, find_entry, matrix
 from onnx2trt_plugins.rewrite.boxes.decode import read_decode
 from onnx2trt_plugins.rewrite.boxes.filters import Filters
@@ -125,6 +125,10 @@ class Stage:
     def identify(self, ids: Array) -> Array:
         """The code of the row that each element is computed from, or -1."""
         codes = np.full(len(ids), -1, np.int64)
+        if len(ids) > MANY:
+            for start in range(0, len(ids), MANY):
+                codes[start : start + MANY] = self.identify(ids[start : start + MANY])
+            return codes
         for block, share in self.trace.blocks(ids):
             own, found = ids[share], codes[share]
             for index in self._holders(block):
@@ -150,8 +154,10 @@ class Stage:
 
     @property
     def blocks(self) -> set[Block]:
-        """Those that the heads hold."""
-        return set().union(*self._head_blocks())
+        """Those that the op takes whole: the heads' and the anchors'."""
+        lists = [listed.entries for listed in self.listed if isinstance(listed.entries, list)]
+        columns = [entry for entries in lists for entry in entries if isinstance(entry, Column)]
+        return {self.trace.block(column.tensor) for column in columns}.union(*self._head_blocks())
 
     @cached_property
     def layout(self) -> str:

@@ -24,6 +24,9 @@ from onnx2trt_plugins.rewrite.boxes import choices
 from onnx2trt_plugins.rewrite.boxes.choices import SELECTING, Array, Selection
 from onnx2trt_plugins.rewrite.context import Context
 
+FEW = 8
+"""An axis this short holds columns or images, and all of it is read."""
+
 GATHERS = frozenset({"Gather", "GatherND", "GatherElements"})
 SCATTERS = frozenset({"ScatterND", "ScatterElements"})
 MEASURES = frozenset({"Shape", "Size"})
@@ -80,6 +83,10 @@ class Trace:
         self.stop, self.rows, self.follow_choices = stop, rows, follow_choices
         self.visited: set[Block] = set()
         """The blocks that a reader has looked into."""
+        self.numbers_read: dict[Block, list[Array]] = {}
+        """The values that were read of each constant."""
+        self.read_whole: set[Block] = set()
+        """The constants that were read for every row."""
         self._shapes = dict(shapes or {})
         self._ids: dict[str, Array] = {}
         self._values: dict[str, Array] = {}
@@ -178,8 +185,10 @@ class Trace:
         if node.op in SCATTERS:
             return bool(node.attrs.get("reduction", "none") == "none")
         if node.op == "Where":
-            fixed = self.facts[node.inputs[0]].source == Source.CONSTANT
-            return fixed or self.is_index(node.inputs[0])
+            mask = self.facts[node.inputs[0]]
+            return (mask.source == Source.CONSTANT and mask.size <= FEW) or self.is_index(
+                node.inputs[0]
+            )
         if node.op in REDUCTIONS:
             shape = self.facts[node.inputs[0]].shape or self.shape(node.inputs[0])
             axes = self.reduced_axes(node)
@@ -371,6 +380,8 @@ class Trace:
             if not self.is_concrete(block.tensor):
                 return None
             values[share] = self.value(block.tensor).flat[flat[share] - block.start]
+            if block.constant:
+                self.numbers_read.setdefault(block, []).append(values[share])
         return values.reshape(ids.shape)
 
     def op(self, ids: Array) -> str:

@@ -12,7 +12,7 @@ from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model.facts import Facts
 from onnx2trt_plugins.model.graph import Node
 from onnx2trt_plugins.ops.region_proposals import RegionProposals
-from onnx2trt_plugins.rewrite.boxes import chain, matches, nms, results, sampling
+from onnx2trt_plugins.rewrite.boxes import chain, matches, nms, sampling
 from onnx2trt_plugins.rewrite.boxes.algebra import uniform
 from onnx2trt_plugins.rewrite.boxes.choices import Array
 from onnx2trt_plugins.rewrite.boxes.landmarks import sources
@@ -71,7 +71,7 @@ def _read_levels(
     settings = chain.read_selection(stage, steps)
     stage.levels = [levels[index] for index in order]
     settings |= _suppression(stage, node, [shifts[index] for index in order])
-    ending = matches.read_ending(trace, node, boxes, {"labels": np.zeros_like(scores[:, None])})
+    ending = matches.read_ending(trace, node, boxes)
     if ending.batched and images != list(range(levels[0].heads.sizes["n"])):
         raise Declined("NMS does not see the images of the batch in their order")
     settings |= stage.attributes() | matches.slots(stage, settings, ending, "post_n")
@@ -113,6 +113,5 @@ def _replace(ctx: Context, samples: list[Facts], group: Sequence[Match]) -> None
         op = RegionProposals(**settings)
         boxes, scores, count = op.add(edit, *first.stage.inputs(edit, first.sigmoid, info))
         probes = Probes(first.stage, settings, [op.pre_n, op.merged_n // op.levels])
-        # mmdeploy gives the labels of its one class too.
-        fields = {"boxes": boxes, "scores": scores, "labels": results.filled(edit, scores, 0.0)}
+        fields = {"boxes": boxes, "scores": scores}
         matches.replace(edit, group, fields, count, probes, samples)

@@ -1,0 +1,141 @@
+"""The rules for RegionProposals, TopKDecode and AnchorDecode on unchanged stages."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+
+from onnx2trt_plugins.rewrite.rules import box_decode, region_proposals
+from tests import samples
+from tests.boxes.proposal_graphs import BASE, STYLES, build, feeds, profiles
+from tests.boxes.rewriting import attributes, ops, rewritten, run
+from tests.rewrite.graphs import normal, parse, rewrite
+
+RULES = region_proposals.apply, box_decode.apply
+READ = {
+    "torchvision": {
+        "activation": b"sigmoid", "rank_logits": 1, "score_test": b"ge", "score_threshold": 0.375,
+        "nms_groups": b"offsets", "size_test": b"ge", "min_size": 16, "size_clamp": [1.5],
+    },
+    "detectron2": {"stds": [0.5, 0.5, 0.25, 0.25], "size_test": b"gt", "score_test": b"none"},
+    "mmdeploy": {"clip": b"unit", "size_clamp": [-1.5, 1.5], "score_test": b"gt"},
+    "py-faster-rcnn": {"filter_first": 1, "scale_min_size": 1, "nms_plus_one": 1, "min_size": 13},
+    "caffe2": {"corner_minus_one": 1, "center_inside": 1, "clip_minus_one": 1, "filter_first": 0},
+}  # fmt: skip
+
+
+def agree(original, result, inputs):
+    expected = run(original, inputs)
+    for want, got in zip(expected, run(result, inputs), strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+    return expected
+
+
+@pytest.mark.parametrize("dynamic", [True, False])
+@pytest.mark.parametrize("name", STYLES)
+def test_each_convention_becomes_one_node_with_its_numbers(name, dynamic):
+    style = replace(STYLES[name], dynamic=dynamic)
+    done = rewrite(build(style), profiles=profiles(style))
+    assert not {"Exp", "TopK", "NonZero", "NonMaxSuppression", "If"} & set(done.ops)
+    found = attributes(done.proto, "RegionProposals")
+    wanted = READ[name] | {"pre_n": 60, "post_n": 50, "iou_threshold": 0.625}
+    assert {key: found[key] for key in wanted} == wanted
+    assert found["strides"] == [8, 8, 16, 16][: 2 * style.levels]
+    for seed in range(3):
+        assert agree(done.original, done.proto, feeds(style, seed))[0].size
+    nothing = {k: np.full_like(v, -99) if k[0] in "sd" else v for k, v in feeds(style, 0).items()}
+    assert not agree(done.original, done.proto, nothing)[0].any()
+
+
+def test_base_anchors_are_those_of_the_graph():
+    style = STYLES["py-faster-rcnn"]
+    found = attributes(
+        rewritten(build(style), *RULES, profiles=profiles(style))[0], "RegionProposals"
+    )
+    assert found["anchor_plus_one"]
+    assert found["base_anchors"] == (BASE - [0, 0, 1, 1]).ravel().tolist()
+
+
+def test_strides_that_follow_the_image_size_are_an_input():
+    original = onnx.load(samples.path("tiny_rpn"))
+    result, _ = rewritten(original, *RULES)
+    assert "strides" not in attributes(result, "RegionProposals")
+    # 70 // 9 cells is a stride of 7, where multiples of 16 give 8.
+    for size in ((64, 80), (70, 131)):
+        image = np.random.default_rng(0).random((1, 3, *size), np.float32)
+        assert len(agree(original, result, {"image": image})[0])
+
+
+@pytest.mark.parametrize("images", [1, 2])
+@pytest.mark.parametrize("decode_first", [True, False])
+def test_the_best_without_nms_become_top_k_decode(images, decode_first):
+    plain = replace(STYLES["detectron2"], levels=1, last="top", pre_n=150)
+    style = replace(plain, images=images, decode_first=decode_first)
+    done = rewrite(build(style), profiles=profiles(style))
+    assert attributes(done.proto, "TopKDecode")["top_n"] == 150
+    assert not {"Exp", "TopK"} & set(done.ops)
+    rows = [agree(done.original, done.proto, feeds(style, seed))[0].shape[1] for seed in range(2)]
+    assert rows == [144, 150]
+
+
+def test_caffe_s_decode_with_its_masked_scores_becomes_anchor_decode():
+    style = replace(STYLES["py-faster-rcnn"], last="decode", images=2)
+    done = rewrite(build(style), profiles=profiles(style))
+    assert set(done.ops) <= {"AnchorDecode", "Identity"}
+    _, scores = agree(done.original, done.proto, feeds(style, 0))
+    assert 0 < np.isneginf(scores).sum() < scores.size
+
+
+SSD = """
+    ssd ({0}[N, 40, 4] deltas, {0}[40, 4] priors) => ({0}[N, 40, 4] boxes) {{
+        centre, size = Split <axis = -1, num_outputs = 2> (priors)
+        scaled = Mul(deltas, variances)
+        shift, growth = Split <axis = -1, num_outputs = 2> (scaled)
+        moved = Mul(shift, size)
+        middle = Add(centre, moved)
+        factor = Exp(growth)
+        extent = Mul(size, factor)
+        half = Div(extent, two)
+        near = Sub(middle, half)
+        far = Add(near, extent)
+        boxes = Concat <axis = -1> (near, far)
+    }}
+"""
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float", np.float32), ("float16", np.float16)])
+def test_priors_that_are_an_input_go_in_as_a_tensor(name, dtype):
+    variances = np.array([0.1, 0.1, 0.2, 0.2], dtype)
+    done = rewrite(parse(SSD.format(name), variances=variances, two=dtype(2)))
+    found = attributes(done.proto, "AnchorDecode")
+    assert (found["anchor_format"], found["stds"]) == (b"center_size", variances.tolist())
+    inputs = {"deltas": normal(3, 40, 4), "priors": np.abs(normal(40, 4, seed=1))}
+    done.agrees(8 * np.finfo(dtype).eps, **{k: v.astype(dtype) for k, v in inputs.items()})
+
+
+def test_an_exponential_that_decodes_nothing_is_left_without_a_word():
+    text = "f (float[N, 7] x) => (float[N, 7] y) { e = Exp(x) y = Mul(e, x) }"
+    assert not rewrite(parse(text)).findings
+
+
+def test_a_declined_stage_still_loses_what_cannot_be_built():
+    style = replace(STYLES["torchvision"], change="one clamp")
+    done = rewrite(build(style), profiles=profiles(style))
+    assert "not decoded or clamped alike" in done.reasons("declined")
+    assert done.ops["BoxNms"] + done.ops["BoxDetections"] == 1
+    assert not {"NonZero", "NonMaxSuppression"} & set(done.ops)
+    agree(done.original, done.proto, feeds(style, 0))
+
+
+@pytest.mark.parametrize("kept", ["NonMaxSuppression", "TopK", "NonZero"])
+def test_an_op_that_is_to_be_kept_stays(kept):
+    style = STYLES["caffe2"]
+    result, _ = rewritten(build(style), *RULES, profiles=profiles(style), keep=[kept])
+    assert kept in ops(result) and "RegionProposals" not in ops(result)
+
+
+def test_only_needed_leaves_a_decode_native():
+    style = replace(STYLES["detectron2"], levels=1, last="top")
+    result, findings = rewritten(build(style), *RULES, profiles=profiles(style), only_needed=True)
+    assert "Exp" in ops(result) and not findings
