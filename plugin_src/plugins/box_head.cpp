@@ -64,6 +64,7 @@ Decoding DecodingOp::decoding() const {
   settings.clip = choose<Clip>("clip", clip, {"none", "image", "unit"});
   settings.sizeTest = chooseTest("size_test", sizeTest);
   std::copy(weights.begin(), weights.end(), settings.weights);
+  settings.weighted = std::count(settings.weights, settings.weights + 4, 1.0f) < 4;
   std::copy(stds.begin(), stds.end(), settings.stds);
   std::copy(means.begin(), means.end(), settings.means);
   if (!sizeClamp.empty()) settings.clampHigh = sizeClamp.back();

@@ -1,3 +1,4 @@
+#include "base/error.h"
 #include "kernels/boxes/decode.cuh"
 
 namespace onnx2trt_plugins {
@@ -7,10 +8,12 @@ constexpr int kTileSites = 512;
 
 // A block reads a tile of a map along its planes and writes it cell by cell, so both are coalesced.
 // Its x axis runs over cells and its y axis over anchors. The grid's axes are the same, and images.
+template <bool kUsual, bool kHalf = false>
 __global__ void __launch_bounds__(kTileSites)
     decodeTiles(float* boxes, float* scores, unsigned cells, unsigned anchors, bool cellFirst,
                 size_t firstImage, Divisor<uint32_t> tileAnchors,
                 const __grid_constant__ Decoder decoder) {
+  const HeadForm form = kUsual ? decoder.form.asUsual<kHalf>() : decoder.form;
   // Lines of odd length avoid bank conflicts.
   __shared__ Box tileBoxes[kTileSites * 3 / 2];
   __shared__ float tileScores[kTileSites * 3 / 2];
@@ -26,9 +29,9 @@ __global__ void __launch_bounds__(kTileSites)
   float score = 0;
   if (site.cell < cells && site.anchor < anchors) {
     const ImageInfo info = decoder.imageInfo(image);
-    if (scores) score = decoder.rawScore(site, 0);
-    box = decoder.box(site, 0, info);
-    if (scores && !decoder.passesSizeTest(box, info)) score = -INFINITY;
+    if (scores) score = decoder.rawScore(form, site, 0);
+    box = decoder.box(form, site, 0, info);
+    if (scores && !passesSizeTest(form, box, info)) score = -INFINITY;
   }
   if (cellFirst && blockDim.y > 1) {
     tileBoxes[threadIdx.x * line + threadIdx.y] = box;
@@ -59,10 +62,11 @@ void decodeAnchors(const Head& head, float* boxes, float* scores, cudaStream_t s
   const dim3 block(32 * std::max(8 / tileAnchors, 1u), tileAnchors);
   const Decoder decoder(head);
   const bool cellFirst = head.decoding.anchorOrder == AnchorOrder::kCellFirst;
+  const auto kernel = !decoder.form.isUsual() ? decodeTiles<false> : head.half ? decodeTiles<true, true> : decodeTiles<true>;
   for (int64_t first = 0; first < head.images; first += kGridLimit) {
     const dim3 grid((level.cells() - 1) / block.x + 1, anchorTiles,
                     std::min(head.images - first, kGridLimit));
-    decodeTiles<<<grid, block, 0, stream>>>(boxes, scores, level.cells(), anchors, cellFirst, first,
+    kernel<<<grid, block, 0, stream>>>(boxes, scores, level.cells(), anchors, cellFirst, first,
                                             Divisor<uint32_t>(tileAnchors), decoder);
   }
 }

@@ -45,23 +45,25 @@ struct SuppressClasses : KeptBoxes {
     Range<unsigned> ordinals;
     bool filtered;
     unsigned limit, groupLimit;
-    float threshold;
+    IouTest iouTest;
 
-    __device__ Candidate candidate(unsigned index) const {
+    __device__ Candidate candidate(Key64 key, Details& details) const {
       const BoxNmsProblem& problem = job.problem;
+      const unsigned index = source.format.index(key);
+      details = {{}, 0, index, 0};
       const Box box = loadBox(problem.boxes, problem.half, image * problem.length + index);
       if (!problem.centerAndSize) return {withOrderedCorners(box), 0};
       const float halfWidth = __fmul_rn(box.x2, 0.5f), halfHeight = __fmul_rn(box.y2, 0.5f);
       return {{box.x1 - halfWidth, box.y1 - halfHeight, box.x1 + halfWidth, box.y1 + halfHeight}, 0};
     }
 
-    __device__ void finish(const Team& team, const Key64* kept, unsigned count) const {
+    __device__ void keep(unsigned slot, const Details& details) const {
+      if (job.packed()) storeRow(job.problem, slot, 0, 0, details.row);
+      else job.indices[size_t{number} * job.scratch.keptEach + slot] = details.row;
+    }
+
+    __device__ void finish(const Team& team, unsigned count) const {
       if (team.thread() == 0) (job.packed() ? *job.problem.count : job.counts[number]) = count;
-      for (unsigned slot = team.thread(); slot < count; slot += team.threads()) {
-        const unsigned index = source.format.index(kept[slot]);
-        if (job.packed()) storeRow(job.problem, slot, 0, 0, index);
-        else job.indices[size_t{number} * job.scratch.keptEach + slot] = index;
-      }
     }
   };
 
@@ -84,7 +86,7 @@ struct SuppressClasses : KeptBoxes {
             problem.scoreTest != Test::kNone && least > 0,
             unsigned(limit),
             unsigned(limit),
-            iou < 0 ? 0 : iou};
+            IouTest(iou < 0 ? 0 : iou)};
   }
 };
 

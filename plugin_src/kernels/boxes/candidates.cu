@@ -5,15 +5,6 @@ namespace {
 
 constexpr int kRowThreads = 256, kScoringThreads = 512;
 
-template <class T, class Combine>
-__device__ T acrossLanes(T value, int lanes, Combine combine) {
-  for (int distance = lanes / 2; distance > 0; distance /= 2)
-    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
-  return value;
-}
-
-__device__ float larger(float a, float b) { return fmaxf(a, b); }
-
 // Writes each row's softmax scale, its best score's ordinal, or both. `lanes` threads share a row.
 __global__ void __launch_bounds__(kRowThreads)
     summarizeRows(RowScale* scales, unsigned* best, Activation activation, size_t rows, int lanes,
@@ -69,7 +60,7 @@ __device__ unsigned scorePair(const Scoring& scoring, const Decoder& decoder, si
   if (!passes(score, scoring.scoreTest, scoring.scoreThreshold)) return kAbsent;
   if (scoring.testsSize || scoring.out.largestCoordinates) {
     const Box box = decoder.box(site, pair.label, info);
-    if (scoring.testsSize && !decoder.passesSizeTest(box, info)) return kAbsent;
+    if (scoring.testsSize && !passesSizeTest(decoder.form, box, info)) return kAbsent;
     largestCoordinate =
         fmaxf(largestCoordinate, fmaxf(fmaxf(box.x1, box.y1), fmaxf(box.x2, box.y2)));
   }

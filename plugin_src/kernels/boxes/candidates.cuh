@@ -43,6 +43,8 @@ __device__ inline float activate(float raw, Activation activation, RowScale scal
   return activation == Activation::kNone ? raw : expf(raw - scale.largest) * scale.inverseSum;
 }
 
+__device__ inline float larger(float a, float b) { return fmaxf(a, b); }
+
 // What scoreList writes for each position of a list.
 struct ListScores {
   unsigned* ordinals = nullptr;  // kAbsent for a candidate that fails a test

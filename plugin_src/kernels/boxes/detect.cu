@@ -29,47 +29,37 @@ struct SuppressImages {
     Range<unsigned> ordinals;
     bool filtered;
     unsigned limit, groupLimit;
-    float threshold;
+    IouTest iouTest;
     float groupStep;
 
-    __device__ Pair pair(unsigned index) const {
-      return job.list.at(image, source.order.position(index), job.decoder.classes);
-    }
-
-    __device__ Candidate candidate(unsigned index) const {
+    __device__ Candidate candidate(Key64 key, Details& details) const {
       const ImageInfo info = job.decoder.imageInfo(image);
-      const Pair pair = this->pair(index);
+      const unsigned position = source.order.position(source.format.index(key));
+      const Pair pair = job.list.at(image, position, job.decoder.classes);
       const Site site = job.decoder.site(image, pair.row);
       Box box = job.decoder.box(site, pair.label, info);
+      details = {box, valueOf(source.format.ordinal(key)), pair.row, pair.label};
       const int group = job.nms.groupsAreLevels ? site.level : pair.label;
       if (job.nms.grouping == Grouping::kOffsets) {
         const float offset = __fmul_rn(group, groupStep);
         box = {box.x1 + offset, box.y1 + offset, box.x2 + offset, box.y2 + offset};
       }
-      box.x2 += job.nms.plusOne;
-      box.y2 += job.nms.plusOne;
+      box.x2 += oneIf(job.nms.plusOne);
+      box.y2 += oneIf(job.nms.plusOne);
       return {withOrderedCorners(box), job.nms.grouping == Grouping::kSeparate ? group : 0};
     }
 
-    __device__ void finish(const Team& team, const Key64* kept, unsigned count) const {
+    __device__ void keep(unsigned slot, Details details) const {
       const Detections& out = job.out;
-      if (team.thread() == 0) out.counts[image] = count;
-      const unsigned slots = job.nms.slots;
-      for (unsigned slot = 32 * team.warp() + laneIndex(); slot < slots; slot += team.threads()) {
-        Pair pair{};
-        Box box{};
-        float score = 0;
-        if (slot < count) {
-          const ImageInfo info = job.decoder.imageInfo(image);
-          pair = this->pair(source.format.index(kept[slot]));
-          box = job.decoder.box(job.decoder.site(image, pair.row), pair.label, info);
-          score = valueOf(source.format.ordinal(kept[slot]));
-        }
-        const size_t at = image * slots + slot;
-        storeBox(out.boxes, at, box);
-        out.scores[at] = score;
-        if (out.labels) out.labels[at] = pair.label, out.rows[at] = pair.row;
-      }
+      const size_t at = image * job.nms.slots + slot;
+      storeBox(out.boxes, at, details.box);
+      out.scores[at] = details.score;
+      if (out.labels) out.labels[at] = details.label, out.rows[at] = details.row;
+    }
+
+    __device__ void finish(const Team& team, unsigned count) const {
+      if (team.thread() == 0) job.out.counts[image] = count;
+      for (unsigned slot = count + team.thread(); slot < job.nms.slots; slot += team.threads()) keep(slot, {});
     }
   };
 
@@ -79,9 +69,7 @@ struct SuppressImages {
 #pragma unroll 8
     for (int i = laneIndex(); i < largestCoordinatesEach; i += 32)
       largest = fmaxf(largest, largestCoordinates[image * largestCoordinatesEach + i]);
-    for (int distance = 16; distance > 0; distance /= 2)
-      largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
-    return largest + 1;
+    return acrossLanes(largest, 32, larger) + 1;
   }
 
   __device__ Segment segment(size_t image) const {
@@ -89,7 +77,7 @@ struct SuppressImages {
     if (source.encoding != Encoding::kOrdinal)
       source.length = decoder.existingRows(image) * decoder.classes.value;
     return {*this, image, source, passingOrdinals(test, threshold), filtered, limit, groupLimit,
-            nms.iouThreshold, groupStep(image)};
+            IouTest(nms.iouThreshold), groupStep(image)};
   }
 };
 
@@ -105,8 +93,8 @@ class Detector {
     if (measuresStep())
       scores_.largestCoordinates = workspace.take<float>(head.images * scoringBlocks(length));
     if (separate() && shortlisting.selects() && !shortlisting.wholeRows) {
-      require(groups() * length <= int64_t{1} << 32, groups(), " groups of ", length,
-              " selected candidates are too many; their product is limited to 2^32");
+      require(groups() * length <= UINT32_MAX, groups(), " groups of ", length,
+              " selected candidates are too many; their product is limited to 2^32 - 1");
       scores_.groups = workspace.take<int>(head.images * length);
       scores_.groupsAreLevels = nms.groupsAreLevels;
     }

@@ -36,6 +36,7 @@ struct Decoding {
   float weights[4] = {1, 1, 1, 1}, stds[4] = {1, 1, 1, 1}, means[4] = {};
   float clampLow = -INFINITY, clampHigh = INFINITY;
   float minSize = 0;
+  bool weighted = false;  // a weight is not 1
   bool anchorPlusOne = false, cornerMinusOne = false, clipMinusOne = false;
   bool scaleMinSize = false, sizePlusOne = false, centerInside = false;
 

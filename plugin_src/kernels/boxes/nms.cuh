@@ -2,12 +2,13 @@
 //
 // A team selects and sorts a chunk of the best candidates. It settles the first tile of those that
 // are alive, marks all that the newly kept ones suppress, and goes on to the next tile. Only if the
-// chunk runs out before enough are kept does it select another.
+// chunk runs out before enough are kept does it select another, of which it sorts only those that
+// survive the kept boxes.
 //
 // A Job has `segments`, `scratch`, and Segment segment(number), with members
 //   `source`, `ordinals` (the range that takes part), `filtered` (whether few are likely to),
-//   `limit`, `groupLimit`, `threshold`, Candidate candidate(index), and
-//   finish(team, keptKeys, count), which the whole team calls.
+//   `limit`, `groupLimit`, `iouTest`, Candidate candidate(key, Details&), keep(slot, details), and
+//   finish(team, count), which the whole team calls.
 #pragma once
 
 #include "kernels/boxes/nms_tile.cuh"
@@ -17,32 +18,39 @@
 
 namespace onnx2trt_plugins {
 
+// What a Job wants back if a candidate is kept.
+struct Details {
+  Box box;
+  float score;
+  unsigned row;
+  unsigned label;
+};
+
 struct CandidateList {
   Box* boxes;
   int* groups;
-  Key64* keys;
 
   static CandidateList carve(Workspace& workspace, int64_t size) {
-    return {workspace.take<Box>(size), workspace.take<int>(size), workspace.take<Key64>(size)};
+    return {workspace.take<Box>(size), workspace.take<int>(size)};
   }
-  __device__ CandidateList advanced(size_t by) const { return {boxes + by, groups + by, keys + by}; }
+  __device__ CandidateList advanced(size_t by) const { return {boxes + by, groups + by}; }
   __device__ Candidate get(unsigned place) const { return {boxes[place], groups[place]}; }
-  __device__ void set(unsigned place, const Candidate& candidate, Key64 key) const {
+  __device__ void set(unsigned place, const Candidate& candidate) const {
     boxes[place] = candidate.box;
     groups[place] = candidate.group;
-    keys[place] = key;
   }
 };
 
 // Apart from the kept boxes, its size is bounded whatever the input's.
 struct NmsScratch {
   static constexpr int64_t kLargestChunk = 32 * kMaxThreads;
-  static constexpr int64_t kPoolCandidates = 1 << 20;
+  static constexpr int64_t kPoolCandidates = 3 << 18;
   static constexpr int64_t kPoolOverlapWords = 2 << 20;
 
   TeamBoard* boards;
   Key64* unsorted;
   CandidateList chunk;
+  Details* details;
   unsigned* dead;  // a bit for each of the chunk
   unsigned* overlaps;
   CandidateList kept;
@@ -60,6 +68,7 @@ struct NmsScratch {
     return {workspace.take<TeamBoard>(boardsFor(segments)),
             workspace.take<Key64>(2 * pool),
             CandidateList::carve(workspace, pool),
+            workspace.take<Details>(pool),
             workspace.take<unsigned>(pool / 32),
             workspace.take<unsigned>(std::min(teams * tile * tile / 32, kPoolOverlapWords)),
             CandidateList::carve(workspace, teams * kept),
@@ -93,16 +102,21 @@ class Suppression {
 
   __device__ void run() {
     Range<Key64> range = segment_.source.format.keys(segment_.ordinals);
-    // Sorting costs the same until every block has a run of its own.
-    unsigned size = max(8 * min(segment_.limit, scratch_.chunkEach), 128 * team_.blocks);
-    for (; keptCount_ < segment_.limit; size *= 8) {
-      size = min(max(size, 256u), scratch_.chunkEach);
+    // Sorting costs the same until every block has a bucket of its own.
+    const unsigned cheap = min(max(128u * team_.blocks, 256u), 5u * kMaxThreads);
+    unsigned size = min(max(8 * min(segment_.limit, scratch_.chunkEach), cheap), scratch_.chunkEach);
+    for (; keptCount_ < segment_.limit; size = scratch_.chunkEach) {
       const Key64 lowest = selectChunk(range, size);
-      if (chunkSize_ > 0) settleChunk();
+      for (cursor_ = 0; cursor_ < chunkSize_;) {
+        const unsigned count = settleTile();
+        if (keptCount_ == segment_.limit || (cursor_ == chunkSize_ && lowest == range.low)) break;
+        markSuppressed(count);
+        team_.sync();
+      }
       if (lowest == range.low) break;
       range.high = lowest - 1;
     }
-    segment_.finish(team_, kept().keys, keptCount_);
+    segment_.finish(team_, keptCount_);
   }
 
  private:
@@ -113,44 +127,57 @@ class Suppression {
     return scratch_.kept.advanced(size_t{scratch_.keptEach} * team_.index);
   }
 
+  __device__ Details* details() const { return scratch_.details + chunkOffset(); }
+
   // Returns the lowest key that it could have held.
   __device__ Key64 selectChunk(Range<Key64> range, unsigned size) {
-    Key64* const keys = scratch_.unsorted + 2 * chunkOffset();
-    const SelectRequest<Key64> request{range, size / 2, size, segment_.filtered, keys};
-    const Gathered<Key64> gathered = gatherBest(team_, memory_.select, segment_.source, request);
-    chunkSize_ = gathered.count;
-    sortKeys(team_, memory_.sort, keys, keys + size, chunkSize_, [&](unsigned place, Key64 key) {
-      chunk().set(place, segment_.candidate(segment_.source.format.index(key)), key);
+    Key64 *keys = scratch_.unsorted + 2 * chunkOffset(), *spare = keys + size;
+    Gathered<Key64> gathered{segment_.source.length, range.low};
+    if (keptCount_ == 0 && gathered.count <= size && sortsInBlocks<Key64>(team_, gathered.count)) {
+      stageKeys(memory_.sort, segment_.source, range);
+      keys = nullptr;
+    } else {
+      const bool likelyFits = segment_.filtered || keptCount_ > 0;
+      gathered = gatherBest(team_, memory_.select, segment_.source,
+                            SelectRequest<Key64>{range, size / 2, size, likelyFits, keys});
+    }
+    if (keptCount_ > 0) {
+      gathered.count = sift(keys, gathered.count, spare);
+      spare = keys;
+      keys += size;
+    }
+    chunkSize_ = sortKeys(team_, memory_.sort, keys, spare, gathered.count, [&](unsigned place, Key64 key) {
+      chunk().set(place, segment_.candidate(key, details()[place]));
       if (place % 32 == 0) dead()[place / 32] = 0;
     });
     team_.sync();
     return gathered.low;
   }
 
-  // Each turn puts kept boxes in the tile, first those of earlier chunks and then new ones, and
-  // marks what they suppress.
-  __device__ void settleChunk() {
-    const unsigned keptBefore = keptCount_;
-    unsigned recalled = 0;
-    cursor_ = 0;
-    while (cursor_ < chunkSize_ && keptCount_ < segment_.limit) {
-      unsigned count;
-      if (recalled < keptBefore) {
-        count = recallKept(recalled, keptBefore);
-        recalled += count;
-      } else {
-        count = settleTile();
+  // Copies the keys whose boxes survive all kept ones, and returns their number.
+  __device__ unsigned sift(const Key64* keys, unsigned count, Key64* survivors) {
+    unsigned* const total = team_.alone() ? &memory_.tile.counter : &team_.nextTally().gathered;
+    if (threadIdx.x == 0) memory_.tile.counter = 0;
+    for (unsigned base = 0; base < count; base += team_.threads()) {
+      const unsigned position = base + 32 * team_.warp() + laneIndex();
+      bool alive = position < count;
+      const Key64 key = alive ? keys[position] : 0;
+      Details unused;
+      const Candidate candidate = alive ? segment_.candidate(key, unused) : Candidate{};
+      for (unsigned first = 0; first < keptCount_; first += blockDim.x) {
+        const unsigned place = first + threadIdx.x;
+        __syncthreads();
+        memory_.tile.set(threadIdx.x, place < keptCount_ ? kept().get(place) : Candidate{});
+        __syncthreads();
+        alive = survives(memory_.tile, min(keptCount_ - first, blockDim.x), 0, 1, alive, candidate,
+                         segment_.iouTest);
       }
-      if (keptCount_ < segment_.limit) markSuppressed(count);
-      team_.sync();
+      if (alive) survivors[atomicAdd(total, 1)] = key;
     }
-  }
-
-  __device__ unsigned recallKept(unsigned first, unsigned end) {
-    const unsigned place = first + threadIdx.x;
-    memory_.tile.set(threadIdx.x, place < end ? kept().get(place) : Candidate{});
+    team_.sync();
+    count = *total;
     __syncthreads();
-    return min(end - first, blockDim.x);
+    return count;
   }
 
   // Finds the places in the chunk of the next candidates that are alive, and returns how many.
@@ -158,7 +185,7 @@ class Suppression {
     TileMemory& tile = memory_.tile;
     const unsigned needed = min(segment_.limit - keptCount_, scratch_.tileEach);
     const unsigned room = min(max(4 * needed, 64u * team_.blocks), scratch_.tileEach);
-    if (keptCount_ == 0) {
+    if (cursor_ == 0) {
       tile.place(threadIdx.x) = threadIdx.x;
       return cursor_ = min(room, chunkSize_);
     }
@@ -183,7 +210,7 @@ class Suppression {
     tile.set(threadIdx.x, present ? chunk().get(tile.place(threadIdx.x)) : Candidate{});
     __syncthreads();
     unsigned* const overlaps = scratch_.overlaps + size_t{stride} * stride / 32 * team_.index;
-    findOverlaps(team_, tile, size, segment_.threshold, overlaps, stride);
+    findOverlaps(team_, tile, size, segment_.iouTest, overlaps, stride);
     team_.sync();
 
     bool keep = isKept(tile, size, overlaps, stride);
@@ -193,8 +220,10 @@ class Suppression {
     const unsigned count = min(prefix.total, segment_.limit - keptCount_);
     if (keep && prefix.before < count) {
       tile.set(prefix.before, candidate);
-      if (team_.rank == 0)
-        kept().set(keptCount_ + prefix.before, candidate, chunk().keys[tile.place(threadIdx.x)]);
+      if (warpIndex() % team_.blocks == team_.rank) {
+        kept().set(keptCount_ + prefix.before, candidate);
+        segment_.keep(keptCount_ + prefix.before, details()[tile.place(threadIdx.x)]);
+      }
     }
     keptCount_ += count;
     __syncthreads();
@@ -223,11 +252,8 @@ class Suppression {
       const bool present = place >= cursor_ && place < chunkSize_;
       const Candidate candidate = present ? chunk().get(place) : Candidate{};
       const bool wasAlive = present && !(dead()[row] >> laneIndex() & 1);
-      bool alive = wasAlive;
-      for (unsigned word = item / rows; word < words && __any_sync(kAllLanes, alive); word += sharers)
-        if (suppressors<true>(memory_.tile, word, alive ? lowBits(count - 32 * word) : 0, candidate,
-                              segment_.threshold))
-          alive = false;
+      const bool alive =
+          survives(memory_.tile, count, item / rows, sharers, wasAlive, candidate, segment_.iouTest);
       const unsigned killed = __ballot_sync(kAllLanes, wasAlive && !alive);
       if (laneIndex() == 0 && killed) atomicOr(dead() + row, killed);
     }
@@ -245,9 +271,10 @@ class Suppression {
 template <class Job>
 __global__ void __launch_bounds__(kMaxThreads)
     nmsKernel(const __grid_constant__ TeamPlan plan, const __grid_constant__ Job job) {
-  __shared__ NmsMemory memory;
+  auto& memory = sharedMemory<NmsMemory>();
   Team team(plan);
   for (int64_t number = team.index; number < job.segments; number += plan.teams) {
+    if (number != team.index) team.sync();
     const auto segment = job.segment(number);
     Suppression<decltype(segment)>(team, memory, job.scratch, segment).run();
   }
@@ -256,11 +283,13 @@ __global__ void __launch_bounds__(kMaxThreads)
 template <class Job>
 void launchNms(Job job, int64_t length, cudaStream_t stream) {
   const int64_t considered = std::min<int64_t>(length, int64_t{8} * job.scratch.keptEach);
-  const bool small = length <= 16 * kMaxThreads && considered <= 384;
-  const int64_t useful = small ? 1 : std::max(length / 2048, considered / 32);
-  const TeamPlan plan = planTeams(job.segments, useful, 1, job.scratch.boards);
+  const bool few = length <= 16 * kMaxThreads && considered <= 160;
+  const int64_t useful = few ? 1 : std::max(length / 2048, considered / 8);
+  const TeamPlan plan = planTeams(job.segments, useful, 1, 4 * length, job.scratch.boards);
   job.scratch.share(plan);
-  launchTeams(nmsKernel<Job>, plan, job, stream);
+  const size_t shared = std::max({sizeof(TileMemory), sizeof(SelectMemory<Key64>),
+                                  SortMemory<Key64>::bytes(plan.threads)});
+  launchTeams(nmsKernel<Job>, plan, job, shared, stream);
 }
 
 }  // namespace onnx2trt_plugins

@@ -17,6 +17,7 @@ struct TileMemory {
   int groups[kMaxThreads];
   unsigned places[kMaxThreads + kMaxThreads / 32];  // padded against bank conflicts
   alignas(16) unsigned keptWords[2][32];
+  unsigned counter;
 
   __device__ Candidate get(unsigned slot) const { return {boxes[slot], groups[slot]}; }
   __device__ void set(unsigned slot, const Candidate& candidate) {
@@ -33,36 +34,46 @@ __device__ inline unsigned lowBits(int count) {
   return count >= 32 ? kAllLanes : (1u << max(count, 0)) - 1;
 }
 
-// Which of the 32 boxes in the tile's `word`, among those `asked`, suppress the candidate.
-// With kAnyWillDo, at most one.
-template <bool kAnyWillDo>
-__device__ unsigned suppressors(const TileMemory& tile, unsigned word, unsigned asked,
-                                const Candidate& candidate, float threshold) {
-  const Box* const boxes = tile.boxes + 32 * word;
-  unsigned near = 0;
+__device__ inline bool suppresses(const Candidate& a, const Candidate& b, IouTest test) {
+  return (a.group == b.group) & test.suppresses(a.box, b.box);
+}
+
+// Whether a live candidate survives the tile's first `count` boxes. Looks only at the words
+// first, first + step, and so on. The whole warp calls it.
+__device__ inline bool survives(const TileMemory& tile, unsigned count, unsigned first,
+                                unsigned step, bool alive, const Candidate& candidate, IouTest test) {
+  for (unsigned base = 32 * first; base < count && __any_sync(kAllLanes, alive); base += 32 * step) {
+    unsigned near = 0;
+#pragma unroll 1
+    for (int eight = 24; eight >= 0; eight -= 8) {
+      near <<= 8;
 #pragma unroll
-  for (int bit = 0; bit < 32; ++bit)
-    if (touch(candidate.box, boxes[bit])) near |= 1u << bit;
-  unsigned found = 0;
-  for (near &= asked; near && !(kAnyWillDo && found); near &= near - 1) {
-    const int bit = __ffs(near) - 1;
-    if (tile.groups[32 * word + bit] == candidate.group &&
-        suppresses(candidate.box, boxes[bit], threshold))
-      found |= 1u << bit;
+      for (int bit = 0; bit < 8; ++bit)
+        if (touch(candidate.box, tile.boxes[base + eight + bit])) near |= 1u << bit;
+    }
+    for (near &= lowBits(count - base); near && alive; near &= near - 1)
+      alive = !suppresses(candidate, tile.get(base + __ffs(near) - 1), test);
   }
-  return found;
+  return alive;
 }
 
 // For every candidate, the earlier ones that would suppress it: overlaps[word * stride + slot].
+// A warp takes eight candidates and one word, and four lanes share each candidate.
 __device__ inline void findOverlaps(const Team& team, const TileMemory& tile, unsigned size,
-                                    float threshold, unsigned* overlaps, unsigned stride) {
-  const unsigned words = wordsFor(size);
-  for (unsigned item = team.warp(); item < words * (words + 1) / 2; item += team.warps()) {
-    const unsigned row = (sqrtf(8.0f * item + 2.0f) - 1.0f) * 0.5f;  // of the lower triangle
-    const unsigned word = item - row * (row + 1) / 2, slot = 32 * row + laneIndex();
-    const unsigned earlier = slot < size ? lowBits(slot - 32 * word) : 0;
-    overlaps[word * stride + slot] =
-        suppressors<false>(tile, word, earlier, tile.get(slot), threshold);
+                                    IouTest test, unsigned* overlaps, unsigned stride) {
+  const unsigned words = wordsFor(size), quarter = laneIndex() % 4;
+  for (unsigned item = team.warp(); item < 2 * words * (words + 1); item += team.warps()) {
+    const unsigned square = item / 4;  // of the lower triangle
+    const unsigned row = (__fsqrt_rn(8.0f * square + 2.0f) - 1.0f) * 0.5f;
+    const unsigned word = square - row * (row + 1) / 2;
+    const unsigned slot = 32 * row + item % 4 * 8 + laneIndex() / 4;
+    const Candidate candidate = tile.get(slot);
+    unsigned found = 0;
+#pragma unroll
+    for (int bit = 0; bit < 32; bit += 4)
+      if (suppresses(candidate, tile.get(32 * word + bit + quarter), test)) found |= 1u << bit;
+    found = acrossLanes(found << quarter, 4, [](unsigned a, unsigned b) { return a | b; });
+    if (quarter == 0) overlaps[word * stride + slot] = found & lowBits(slot - 32 * word);
   }
 }
 

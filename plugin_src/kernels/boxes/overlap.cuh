@@ -21,14 +21,26 @@ __device__ inline bool touch(Box a, Box b) {
   return (a.x1 < b.x2) & (b.x1 < a.x2) & (a.y1 < b.y2) & (b.y1 < a.y2);
 }
 
-// The threshold is in [0, 1].
-__device__ inline bool suppresses(Box a, Box b, float threshold) {
-  const float width = fminf(a.x2, b.x2) - fmaxf(a.x1, b.x1);
-  const float height = fminf(a.y2, b.y2) - fmaxf(a.y1, b.y1);
-  const float shared = __fmul_rn(width, height), areaA = area(a), areaB = area(b);
-  const float joint = (areaA + areaB) - shared;
-  return width > 0 && height > 0 && areaA > 0 && areaB > 0 && joint > 0 &&
-         __fdiv_rn(shared, joint) > threshold;
-}
+// Asks whether the rounded quotient of intersection and union is above a threshold in [0, 1],
+// without dividing. It is so if the true quotient lies past the midpoint to the next float. Near
+// that point the remainder below is exact, unless it underflows, which takes areas below 1e-22.
+class IouTest {
+ public:
+  __device__ explicit IouTest(float threshold) : threshold_(threshold) {
+    halfStep_ = __uint_as_float(__float_as_uint(threshold) & 0x7f800000u) * 0x1p-24f;
+  }
+
+  __device__ bool suppresses(Box a, Box b) const {
+    const float width = fminf(a.x2, b.x2) - fmaxf(a.x1, b.x1);
+    const float height = fminf(a.y2, b.y2) - fmaxf(a.y1, b.y1);
+    const float shared = __fmul_rn(fmaxf(width, 0), height);
+    const float joint = (area(a) + area(b)) - shared;
+    return (shared > 0) & (fmaf(-threshold_, joint, shared) > halfStep_ * joint);
+  }
+
+ private:
+  float threshold_;
+  float halfStep_;
+};
 
 }  // namespace onnx2trt_plugins

@@ -5,7 +5,7 @@
 
 #include "kernels/boxes/box.h"
 #include "kernels/divisor.cuh"
-#include "kernels/ranking/select.cuh"
+#include "kernels/ranking/keys.cuh"
 
 namespace onnx2trt_plugins {
 
@@ -74,7 +74,7 @@ struct TieOrder {
   }
 };
 
-// A Source (see select.cuh).
+// A Source (see quads.cuh).
 struct Scores {
   using Ordinal = unsigned;
   using Key = Key64;
@@ -95,17 +95,12 @@ struct Scores {
 
   __device__ unsigned index(unsigned position) const { return order.index(position); }
 
-  __device__ void load(unsigned first, unsigned step, Ordinal (&ordinals)[kLoadsInFlight]) const {
-    if (encoding == Encoding::kHalf) {
-      loadStrided<unsigned short>(data, first, step, length, ordinals);
-#pragma unroll
-      for (Ordinal& bits : ordinals) bits = __float_as_uint(__half2float(__ushort_as_half(bits)));
-    } else {
-      loadStrided<unsigned>(data, first, step, length, ordinals);
-    }
+  __device__ bool isHalf() const { return encoding == Encoding::kHalf; }
+
+  __device__ void toOrdinals(Ordinal (&values)[4]) const {
     if (encoding == Encoding::kOrdinal) return;
 #pragma unroll
-    for (Ordinal& bits : ordinals) bits = ordinalOf(__uint_as_float(bits));
+    for (Ordinal& bits : values) bits = ordinalOf(__uint_as_float(bits));
   }
 };
 

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kThreads)
     const Site site = decoder.site(image, list.at(image, slot, decoder.classes).row);
     const float raw = decoder.rawScore(site, 0);
     box = decoder.box(site, 0, info);
-    if (decoder.passesSizeTest(box, info)) score = activate(raw, activation);
+    if (passesSizeTest(decoder.form, box, info)) score = activate(raw, activation);
   }
   scores[at] = score;
   storeBox(boxes, at, box);

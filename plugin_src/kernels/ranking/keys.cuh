@@ -8,7 +8,6 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
-#include <cstring>
 
 namespace onnx2trt_plugins {
 
@@ -19,23 +18,14 @@ using Key128 = unsigned __int128;
 constexpr unsigned kAbsent = 0;
 constexpr unsigned kInfinityOrdinal = 0xff800000u;
 
-// For any IEEE format, with its bits and those of its infinity moved to the top of the word.
-template <class Bits>
-__host__ __device__ Bits floatBitsOrdinal(Bits bits, Bits infinity) {
-  constexpr Bits kSign = Bits{1} << (8 * sizeof(Bits) - 1);
-  const Bits magnitude = bits & ~kSign;
-  if (magnitude > infinity) return ~Bits{0};
-  return bits & kSign ? kSign - magnitude : kSign + magnitude;
-}
-
-__host__ __device__ inline unsigned ordinalOf(float value) {
-  unsigned bits;
-  memcpy(&bits, &value, sizeof bits);
-  return floatBitsOrdinal(bits, 0x7f800000u);
+__device__ inline unsigned ordinalOf(float value) {
+  // The sum turns -0 into +0, and on a GPU every NaN into 0x7fffffff.
+  const unsigned bits = __float_as_uint(__fadd_rn(value, 0.0f));
+  return bits ^ (int(bits) >> 31 | 0x80000000u);
 }
 
 __device__ inline float valueOf(unsigned ordinal) {
-  return __uint_as_float(ordinal >= 0x80000000u ? ordinal - 0x80000000u : 0u - ordinal);
+  return __uint_as_float(ordinal ^ (int(~ordinal) >> 31 | 0x80000000u));
 }
 
 __host__ __device__ inline int bitWidth(Key64 value) {
@@ -45,6 +35,8 @@ __host__ __device__ inline int bitWidth(Key64 value) {
   return value ? 64 - __builtin_clzll(value) : 0;
 #endif
 }
+
+__device__ inline int bitWidth(unsigned value) { return 32 - __clz(value); }
 
 __device__ inline int bitWidth(Key128 value) {
   return value >> 64 ? 64 + bitWidth(Key64(value >> 64)) : bitWidth(Key64(value));
@@ -59,13 +51,13 @@ struct Range {
   __host__ __device__ bool contains(T value) const { return low <= value && value <= high; }
 };
 
-// The index takes no more bits than it needs, which saves passes when many values tie.
+// The index takes few bits, which saves passes when many values tie. No key is 0.
 template <class Key>
 struct KeyFormat {
   int indexBits;
 
   __host__ __device__ static KeyFormat forIndicesBelow(uint64_t bound) {
-    return {bound > 1 ? bitWidth(Key64(bound - 1)) : 0};
+    return {bitWidth(Key64(bound))};
   }
   __device__ unsigned indexMask() const { return unsigned((Key64{1} << indexBits) - 1); }
   __device__ Key key(Key ordinal, unsigned index) const {

@@ -7,7 +7,7 @@
 namespace onnx2trt_plugins {
 namespace {
 
-// A Source (see select.cuh). Bits is as wide as the widest element that it reads.
+// A Source (see quads.cuh). Bits is as wide as the widest element that it reads.
 template <class Bits>
 struct Row {
   using Ordinal = Bits;
@@ -23,18 +23,10 @@ struct Row {
   __device__ bool isHalf() const { return sizeof(Bits) == 4 && element == TopKElement::kFloat16; }
   __device__ unsigned index(unsigned position) const { return position; }
 
-  __device__ void load(unsigned first, unsigned step, Bits (&ordinals)[kLoadsInFlight]) const {
-    if (isHalf()) {
-      loadStrided<unsigned short>(data, first, step, length, ordinals);
+  __device__ void toOrdinals(Bits (&values)[4]) const {
+    const bool isFloat = sizeof(Bits) == 4 && element != TopKElement::kInt32;
 #pragma unroll
-      for (Bits& bits : ordinals) bits = floatBitsOrdinal<Bits>(bits << 16, 0x7c000000) ^ inversion;
-      return;
-    }
-    loadStrided<Bits>(data, first, step, length, ordinals);
-    const bool isFloat = sizeof(Bits) == 4 && element == TopKElement::kFloat32;
-#pragma unroll
-    for (Bits& bits : ordinals)
-      bits = (isFloat ? floatBitsOrdinal<Bits>(bits, 0x7f800000) : bits ^ kSign) ^ inversion;
+    for (Bits& bits : values) bits = (isFloat ? ordinalOf(__uint_as_float(bits)) : bits ^ kSign) ^ inversion;
   }
 };
 

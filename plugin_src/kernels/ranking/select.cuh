@@ -1,18 +1,13 @@
 // Finds the best keys of a segment without sorting it: histograms narrow a range of keys down
 // until few enough lie above its low end, and one more pass gathers those.
-//
-// A Source is one segment:
-//   types Ordinal and Key; `unsigned length`; `KeyFormat<Key> format`;
-//   load(first, step, Ordinal (&)[kLoadsInFlight]), which skips positions at or past `length`;
-//   `unsigned index(position)`, the number by which an element breaks ties.
 #pragma once
 
 #include "kernels/ranking/keys.cuh"
+#include "kernels/ranking/quads.cuh"
 #include "kernels/ranking/team.cuh"
 
 namespace onnx2trt_plugins {
 
-constexpr int kLoadsInFlight = 8;
 constexpr unsigned kStagedKeys = 2048;
 
 template <class Key>
@@ -38,15 +33,6 @@ struct SelectRequest {
   Key* keys;
 };
 
-// The loads of a Source whose elements lie side by side.
-template <class Stored, class Bits>
-__device__ void loadStrided(const void* data, unsigned first, unsigned step, unsigned length,
-                            Bits (&bits)[kLoadsInFlight]) {
-#pragma unroll
-  for (int i = 0; i < kLoadsInFlight; ++i)
-    if (first + i * step < length) bits[i] = __ldg(static_cast<const Stored*>(data) + first + i * step);
-}
-
 namespace selection {
 
 // What one pass over the segment does with the keys in `range`.
@@ -56,28 +42,52 @@ struct Pass {
   bool counts;
   bool gathers;
 
-  // Bin 0 holds the best keys.
-  __device__ int shift() const { return max(bitWidth(range.high - range.low) - kBinBits, 0); }
+  // Whether the range holds several ordinals, each with all its keys. Then counting needs no keys.
+  __device__ bool byOrdinal(KeyFormat<Key> format) const {
+    const unsigned mask = format.indexMask();
+    return (unsigned(range.low) & mask) == 0 && (unsigned(range.high) & mask) == mask &&
+           range.high - range.low > mask;
+  }
+
+  // A bin holds 2^shift keys, and bin 0 the best.
+  __device__ int shift(KeyFormat<Key> format) const {
+    return max(bitWidth(range.high - range.low) - kBinBits, byOrdinal(format) ? format.indexBits : 0);
+  }
 };
 
-template <class Source, class Visit>
-__device__ void forEachKey(const Team& team, const Source& source,
-                           Range<typename Source::Key> range, Visit visit) {
+// This block's share of a pass. Calls gather(key) until that returns false.
+template <class Source, class Key, class Gather>
+__device__ void scan(const Team& team, const Source& source, const Pass<Key>& pass, unsigned* bins,
+                     Gather gather) {
   using Ordinal = typename Source::Ordinal;
-  const Ordinal lowest = source.format.ordinal(range.low);
-  const Ordinal span = Ordinal(source.format.ordinal(range.high)) - lowest;
-  const unsigned step = team.threads();
-  for (unsigned first = team.thread(); first < source.length; first += kLoadsInFlight * step) {
-    Ordinal ordinals[kLoadsInFlight] = {};
-    source.load(first, step, ordinals);
+  const KeyFormat<Key> format = source.format;
+  const Ordinal highest = format.ordinal(pass.range.high);
+  const Ordinal span = highest - Ordinal(format.ordinal(pass.range.low));
+  const int shift = pass.shift(format);
+  const bool countsOrdinals = pass.counts && pass.byOrdinal(format);
+  const bool countsKeys = pass.counts && !countsOrdinals;
+  bool gathers = pass.gathers;
+  QuadReader<Source>(source).forEach(
+      32 * team.warp() + laneIndex(), team.threads(),
+      [&](unsigned first, unsigned inside, const Ordinal (&ordinals)[4]) {
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      const unsigned position = first + i * step;
-      if (ordinals[i] - lowest > span || position >= source.length) continue;
-      const auto key = source.format.key(ordinals[i], source.index(position));
-      if (range.contains(key)) visit(key);
-    }
-  }
+        for (int i = 0; i < 4; ++i)
+          if (highest - ordinals[i] > span) inside &= ~(1u << i);
+        if (!inside) return;
+        if (countsOrdinals) {
+#pragma unroll
+          for (int i = 0; i < 4; ++i)
+            if (inside >> i & 1) atomicAdd(bins + ((highest - ordinals[i]) >> (shift - format.indexBits)), 1);
+        }
+        for (; inside && (gathers || countsKeys); inside &= inside - 1) {
+          const int i = __ffs(inside) - 1;
+          const Ordinal ordinal = i == 0 ? ordinals[0] : i == 1 ? ordinals[1] : i == 2 ? ordinals[2] : ordinals[3];
+          const Key key = format.key(ordinal, source.index(first + i));
+          if (!pass.range.contains(key)) continue;
+          if (countsKeys) atomicAdd(bins + unsigned((pass.range.high - key) >> shift), 1);
+          if (gathers) gathers = gather(key);
+        }
+      });
 }
 
 // Moves the block's staged keys to the team's list, with one global atomic.
@@ -107,18 +117,17 @@ __device__ const Tally& runPass(Team& team, SelectMemory<Key>& memory, const Sou
   if (threadIdx.x == 0) own.gathered = 0;
   __syncthreads();
 
-  const int shift = pass.shift();
-  forEachKey(team, source, pass.range, [&](Key key) {
-    if (pass.counts) atomicAdd(&own.bins[unsigned((pass.range.high - key) >> shift)], 1);
-    if (!pass.gathers) return;
-    const unsigned slot = atomicAdd(&own.gathered, 1);
-    if (team.alone()) {
-      if (slot < request.capacity) request.keys[slot] = key;
-    } else if (slot < kStagedKeys) {
-      memory.staged[slot] = key;
-    } else if (!pass.counts) {
-      request.keys[atomicAdd(&total->gathered, 1)] = key;
-    }
+  // A pass that also counts is a trial, which gives up when its keys do not fit.
+  const unsigned room = team.alone() ? request.capacity : kStagedKeys;
+  Key* const list = team.alone() ? request.keys : memory.staged;
+  team.startWhile([&] {
+    scan(team, source, pass, own.bins, [&](Key key) {
+      const unsigned slot = atomicAdd(&own.gathered, 1);
+      if (slot < room) list[slot] = key;
+      else if (pass.counts) return false;
+      else request.keys[atomicAdd(&total->gathered, 1)] = key;
+      return true;
+    });
   });
   __syncthreads();
   if (team.alone()) return own;
@@ -156,7 +165,9 @@ __device__ bool findBin(SelectMemory<Key>& memory, const Tally& tally, unsigned 
 template <class Source, class Key>
 __device__ Gathered<Key> gatherBest(Team& team, SelectMemory<Key>& memory, const Source& source,
                                     const SelectRequest<Key>& request) {
-  const bool fits = source.length <= request.capacity;
+  // A first pass cannot use the team's board while it scans, so its keys must fit the staging area.
+  const bool fits = source.length <= request.capacity &&
+                    (team.alone() || source.length < (kStagedKeys - 256) * team.blocks);
   selection::Pass<Key> pass{request.range, !fits, fits || request.likelyFits};
   unsigned above = 0;  // keys of the request that are better than the pass's range
   while (true) {
@@ -169,7 +180,7 @@ __device__ Gathered<Key> gatherBest(Team& team, SelectMemory<Key>& memory, const
     Range<Key> range = pass.range;
     bool settled = true;
     if (selection::findBin(memory, tally, request.wanted - above)) {
-      const Key width = Key{1} << pass.shift();
+      const Key width = Key{1} << pass.shift(source.format);
       range.high -= width * memory.bin;
       if (range.high - range.low >= width) range.low = range.high - (width - 1);
       above += memory.beforeBin;

@@ -1,17 +1,38 @@
-// Sorts distinct keys, best first. Each block sorts short runs; then every key finds its place by
-// counting the better keys of the other runs. The time does not depend on the data.
+// Sorts distinct keys, best first.
+//
+// A few thousand fit in every block's shared memory. Each block then takes those between two
+// sampled keys and ranks them by counting, with no barrier among blocks. For more, each block sorts
+// short runs, and every key finds its place by searching the other runs.
 #pragma once
 
 #include "kernels/ranking/keys.cuh"
+#include "kernels/ranking/quads.cuh"
 #include "kernels/ranking/team.cuh"
 
 namespace onnx2trt_plugins {
 
+// Only the start of `keys` that the block's size calls for is allocated.
 template <class Key>
-union SortMemory {
-  Key exchange[2][kMaxThreads];
+struct SortMemory {
+  static constexpr int kKeysEach = 40 / sizeof(Key);  // for each thread
+  static constexpr unsigned kSamples = 128;
+
+  unsigned inBucket;
   unsigned places[kMaxThreads];
+  Key samples[kSamples];
+  Key splitters[kSamples];
+  Key keys[kKeysEach * kMaxThreads];
+
+  static size_t bytes(int threads) {
+    return sizeof(SortMemory) - (kMaxThreads - threads) * kKeysEach * sizeof(Key);
+  }
 };
+
+// Counting is quadratic, so it only pays for short buckets.
+template <class Key>
+__device__ bool sortsInBlocks(const Team& team, unsigned count) {
+  return count <= min(SortMemory<Key>::kKeysEach * blockDim.x, 160u * team.blocks);
+}
 
 namespace sorting {
 
@@ -38,9 +59,9 @@ __device__ Key sortRun(SortMemory<Key>& memory, Key key, unsigned length) {
       if ((other > key) == takesBetter) key = other;
     };
     for (unsigned distance = span / 2; distance >= 32; distance /= 2, turn ^= 1) {
-      if (active) memory.exchange[turn][self] = key;
+      if (active) memory.keys[turn * length + self] = key;
       __syncthreads();
-      if (active) meet(memory.exchange[turn][self ^ distance], distance);
+      if (active) meet(memory.keys[turn * length + (self ^ distance)], distance);
     }
     if (!active) continue;
 #pragma unroll
@@ -101,23 +122,19 @@ __device__ void mergeRuns(const Team& team, SortMemory<Key>& memory, const Key* 
   }
 }
 
-}  // namespace sorting
-
-// Calls emit(place, key) once for each of `count` keys, somewhere in the team. Overwrites `keys`
-// and `spare`. The caller syncs the team before it uses what was emitted, or the memory.
 template <class Key, class Emit>
-__device__ void sortKeys(Team& team, SortMemory<Key>& memory, Key* keys, Key* spare,
+__device__ void sortByMerging(Team& team, SortMemory<Key>& memory, Key* keys, Key* spare,
                          unsigned count, Emit emit) {
   unsigned run = 32;
   while (run < count && run < blockDim.x &&
-         (run < sorting::kShortestRun || run * team.blocks < count))
+         (run < kShortestRun || run * team.blocks < count))
     run *= 2;
 
   for (unsigned first = team.rank * run; first < count; first += team.blocks * run) {
     const unsigned position = first + threadIdx.x;
     const bool present = threadIdx.x < run && position < count;
     // Padding with the lowest key is right even if a real key equals it.
-    const Key key = sorting::sortRun(memory, present ? keys[position] : 0, run);
+    const Key key = sortRun(memory, present ? keys[position] : 0, run);
     if (!present) continue;
     if (run >= count) emit(position, key);
     else keys[position] = key;
@@ -128,7 +145,7 @@ __device__ void sortKeys(Team& team, SortMemory<Key>& memory, Key* keys, Key* sp
     const unsigned runs = (count - 1) / run + 1;
     // Merging all at once searches more but waits less; it pays while threads are idle.
     const bool last = runs <= 8 || uint64_t{count} * runs <= 16ull * team.threads();
-    sorting::mergeRuns(team, memory, keys, count, run, last ? runs : 4, [&](unsigned place, Key key) {
+    mergeRuns(team, memory, keys, count, run, last ? runs : 4, [&](unsigned place, Key key) {
       if (last) emit(place, key);
       else spare[place] = key;
     });
@@ -138,6 +155,100 @@ __device__ void sortKeys(Team& team, SortMemory<Key>& memory, Key* keys, Key* sp
     keys = sorted;
     run *= 4;
   }
+}
+
+// Calls emit(rank, key) for `count` keys in shared memory; neighbouring threads take the calls.
+template <class Key, class Emit>
+__device__ void rankByCounting(SortMemory<Key>& memory, const Key* keys, unsigned count, Emit emit) {
+  const int sharerBits = min(max(bitWidth(blockDim.x) - bitWidth(count - 1) - 1, 0), 5);
+  const unsigned sharers = 1 << sharerBits, atOnce = blockDim.x >> sharerBits;
+  const unsigned own = threadIdx.x >> sharerBits, sharer = threadIdx.x & (sharers - 1);
+  for (unsigned base = 0; base < count; base += atOnce) {
+    unsigned better = 0;
+    if (base + own < count) {
+      const Key key = keys[base + own];
+#pragma unroll 4
+      for (unsigned other = sharer; other < count; other += sharers) better += keys[other] > key;
+    }
+    better = acrossLanes(better, sharers, [](unsigned a, unsigned b) { return a + b; });
+    if (sharer == 0) memory.places[own] = better;
+    __syncthreads();
+    if (threadIdx.x < min(atOnce, count - base)) emit(memory.places[threadIdx.x], keys[base + threadIdx.x]);
+    __syncthreads();
+  }
+}
+
+// The keys that this block ranks. Every block draws the same sample, so the ranges fit together.
+template <class Key>
+__device__ Range<Key> ownRange(const Team& team, SortMemory<Key>& memory, unsigned count) {
+  constexpr unsigned kSamples = SortMemory<Key>::kSamples;
+  if (team.alone() || count <= kSamples) return {1, team.rank == 0 ? ~Key{0} : 0};
+  if (threadIdx.x < kSamples) {
+    // The jitter keeps a period in the data from hiding most of it.
+    const unsigned first = threadIdx.x * count / kSamples;
+    memory.samples[threadIdx.x] = memory.keys[first + __umulhi(threadIdx.x * 0x9e3779b9u, count / kSamples)];
+    memory.splitters[threadIdx.x] = 1;
+  }
+  __syncthreads();
+  rankByCounting(memory, memory.samples, kSamples, [&](unsigned rank, Key key) {
+    if (key) memory.splitters[rank] = key;
+  });
+  const unsigned from = team.rank * kSamples / team.blocks, to = (team.rank + 1) * kSamples / team.blocks;
+  if (from == to) return {1, 0};
+  return {to == kSamples ? 1 : memory.splitters[to - 1], from == 0 ? ~Key{0} : memory.splitters[from - 1] - 1};
+}
+
+// Sorts memory.keys, where 0 is no key. Returns the number of keys.
+template <class Key, class Emit>
+__device__ unsigned sortInBlocks(const Team& team, SortMemory<Key>& memory, unsigned count, Emit emit) {
+  if (threadIdx.x == 0) memory.inBucket = 0;
+  __syncthreads();
+  const Range<Key> own = ownRange(team, memory, count);
+  // The bucket grows over keys that have been read.
+  unsigned above = 0, present = 0;
+  for (unsigned base = 0; base < count; base += blockDim.x) {
+    const Key key = base + threadIdx.x < count ? memory.keys[base + threadIdx.x] : 0;
+    above += __syncthreads_count(key > own.high);
+    present += __syncthreads_count(key != 0);
+    if (own.contains(key)) memory.keys[atomicAdd(&memory.inBucket, 1)] = key;
+  }
+  __syncthreads();
+  rankByCounting(memory, memory.keys, memory.inBucket, [&](unsigned rank, Key key) { emit(above + rank, key); });
+  return present;
+}
+
+}  // namespace sorting
+
+// Puts the keys of a segment that passes sortsInBlocks where sortKeys takes them from.
+template <class Source, class Key>
+__device__ void stageKeys(SortMemory<Key>& memory, const Source& source, Range<Key> range) {
+  QuadReader<Source>(source).forEach(
+      threadIdx.x, blockDim.x,
+      [&](unsigned first, unsigned exists, const typename Source::Ordinal (&ordinals)[4]) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (!(exists >> i & 1)) continue;
+          const Key key = source.format.key(ordinals[i], source.index(first + i));
+          memory.keys[first + i] = range.contains(key) ? key : 0;
+        }
+      });
+}
+
+// Calls emit(place, key) once for each key, somewhere in the team, and returns their number.
+// With null `keys`, it sorts what stageKeys left; else it may overwrite `keys` and `spare`.
+// The caller syncs the team before it uses what was emitted, or the memory.
+template <class Key, class Emit>
+__device__ unsigned sortKeys(Team& team, SortMemory<Key>& memory, Key* keys, Key* spare,
+                             unsigned count, Emit emit) {
+  if (!sortsInBlocks<Key>(team, count)) {
+    sorting::sortByMerging(team, memory, keys, spare, count, emit);
+    return count;
+  }
+  if (keys) {
+#pragma unroll 4
+    for (unsigned i = threadIdx.x; i < count; i += blockDim.x) memory.keys[i] = keys[i];
+  }
+  return sorting::sortInBlocks(team, memory, count, emit);
 }
 
 }  // namespace onnx2trt_plugins

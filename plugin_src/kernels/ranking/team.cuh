@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 #include "base/error.h"
 
@@ -48,7 +49,7 @@ inline int64_t boardsFor(int64_t segments) {
 // Shares the GPU among the segments. A team gets at most `usefulBlocks`, and at least
 // `neededBlocks` even if teams must then take several segments in turn.
 inline TeamPlan planTeams(int64_t segments, int64_t usefulBlocks, int64_t neededBlocks,
-                          TeamBoard* boards) {
+                          int64_t usefulThreads, TeamBoard* boards) {
   int device = 0, processors = 1, cooperative = 0;
   cudaGetDevice(&device);
   cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device);
@@ -58,20 +59,28 @@ inline TeamPlan planTeams(int64_t segments, int64_t usefulBlocks, int64_t needed
       std::min({std::max(processors / segments, neededBlocks), usefulBlocks, int64_t{processors}});
   if (blocks > 1 && cooperative)
     return {int(std::min(segments, processors / blocks)), int(blocks), kMaxThreads, boards};
-  const int threads = segments <= processors ? kMaxThreads : segments <= 2 * processors ? 512 : 256;
+  int threads = kMaxThreads;
+  while (threads > 256 && (threads / 2 >= usefulThreads || segments * threads > processors * kMaxThreads))
+    threads /= 2;
   return {int(std::min<int64_t>(segments, kMaxTeams)), 1, threads, boards};
 }
 
 // A barrier among blocks is only safe if all are resident, which a cooperative launch guarantees.
 template <class Job>
 void launchTeams(void (*kernel)(TeamPlan, Job), const TeamPlan& plan, const Job& job,
-                        cudaStream_t stream) {
+                 size_t sharedBytes, cudaStream_t stream) {
   cudaLaunchAttribute cooperative{};
   cooperative.id = cudaLaunchAttributeCooperative;
   cooperative.val.cooperative = 1;
-  const cudaLaunchConfig_t config{dim3(plan.teams * plan.blocks), dim3(plan.threads), 0, stream,
+  const cudaLaunchConfig_t config{dim3(plan.teams * plan.blocks), dim3(plan.threads), sharedBytes, stream,
                                   &cooperative, plan.blocks > 1 ? 1u : 0u};
   checkCuda(cudaLaunchKernelEx(&config, kernel, plan, job));
+}
+
+template <class Memory>
+__device__ Memory& sharedMemory() {
+  extern __shared__ uint4 dynamicMemory[];
+  return *reinterpret_cast<Memory*>(dynamicMemory);
 }
 
 __device__ inline int laneIndex() { return threadIdx.x % 32; }
@@ -84,7 +93,8 @@ class Team {
   const int blocks;
   const int rank;  // of this block
 
-  // Every thread of the grid must construct its Team: the workspace arrives dirty.
+  // The board arrives dirty, so it is cleared here, and the first barrier is one of the whole
+  // grid, which needs no board. Every thread of the grid must construct its Team.
   __device__ explicit Team(const TeamPlan& plan)
       : index(blockIdx.x / plan.blocks),
         blocks(plan.blocks),
@@ -93,7 +103,10 @@ class Team {
     if (alone()) return;
     if (thread() == 0) board_->arrivals = 0;
     clear(board_->tallies[0]);
-    cooperative_groups::this_grid().sync();
+  }
+
+  __device__ ~Team() {
+    if (!alone() && !started_) cooperative_groups::this_grid().sync();
   }
 
   __device__ bool alone() const { return blocks == 1; }
@@ -105,14 +118,32 @@ class Team {
 
   // Makes every write of the team visible to all of it.
   __device__ void sync() {
+    if (alone()) return __syncthreads();
+    if (!started_) return startWhile([] {});
     __syncthreads();
-    if (alone()) return;
     expected_ += blocks;
     if (threadIdx.x == 0) arriveAndWait(&board_->arrivals, expected_);
     __syncthreads();
   }
 
-  // A zeroed tally. A sync() must separate any two calls.
+  // Runs `work`, which must not use the board, and hides the first barrier behind it if that is due.
+  template <class Work>
+  __device__ void startWhile(Work work) {
+    const bool due = !alone() && !started_;
+    const auto grid = cooperative_groups::this_grid();
+    started_ = true;
+#if CUDART_VERSION >= 12020
+    cooperative_groups::grid_group::arrival_token token{};
+    if (due) token = grid.barrier_arrive();
+    work();
+    if (due) grid.barrier_wait(std::move(token));
+#else
+    work();
+    if (due) grid.sync();
+#endif
+  }
+
+  // A tally that is zero once the team has started. A sync() must separate any two calls.
   __device__ Tally& nextTally() {
     Tally& tally = board_->tallies[turn_];
     turn_ = turn_ == 2 ? 0 : turn_ + 1;
@@ -137,6 +168,7 @@ class Team {
   TeamBoard* const board_;
   unsigned expected_ = 0;
   int turn_ = 0;
+  bool started_ = false;
 };
 
 struct Prefix {
@@ -150,6 +182,14 @@ __device__ inline unsigned warpInclusiveSum(unsigned value) {
     const unsigned other = __shfl_up_sync(kAllLanes, value, distance);
     if (laneIndex() >= distance) value += other;
   }
+  return value;
+}
+
+// Combines the values of each `lanes` neighbouring lanes, a power of two.
+template <class T, class Combine>
+__device__ T acrossLanes(T value, int lanes, Combine combine) {
+  for (int distance = lanes / 2; distance > 0; distance /= 2)
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
   return value;
 }
 

@@ -1,6 +1,6 @@
 // The best k elements of many segments, sorted, in one launch.
 //
-// A Job has `segments`, `k`, `scratch`, and
+// A Job has `segments`, `scratch`, and
 //   Segment segment(number), with members `source`, `ordinals` (the range that takes part),
 //   `filtered` (whether few are likely to), `slots`, put(place, key) and pad(place).
 #pragma once
@@ -34,10 +34,8 @@ template <class Job>
 __global__ void __launch_bounds__(kMaxThreads)
     topKKernel(const __grid_constant__ TeamPlan plan, const __grid_constant__ Job job) {
   using Key = typename Job::Key;
-  __shared__ union {
-    SelectMemory<Key> select;
-    SortMemory<Key> sort;
-  } memory;
+  auto& selectMemory = sharedMemory<SelectMemory<Key>>();
+  auto& sortMemory = sharedMemory<SortMemory<Key>>();
   Team team(plan);
   const unsigned capacity = job.scratch.capacity;
   Key* const keys = job.scratch.keys + size_t{2} * capacity * team.index;
@@ -47,10 +45,14 @@ __global__ void __launch_bounds__(kMaxThreads)
     const auto segment = job.segment(number);
     const SelectRequest<Key> request{segment.source.format.keys(segment.ordinals), segment.slots,
                                      capacity, segment.filtered, keys};
-    const unsigned count = gatherBest(team, memory.select, segment.source, request).count;
-    sortKeys(team, memory.sort, keys, keys + capacity, count, [&](unsigned place, Key key) {
-      if (place < segment.slots) segment.put(place, key);
-    });
+    unsigned count = segment.source.length;
+    const bool whole = sortsInBlocks<Key>(team, count);
+    if (whole) stageKeys(sortMemory, segment.source, request.range);
+    else count = gatherBest(team, selectMemory, segment.source, request).count;
+    count = sortKeys(team, sortMemory, whole ? nullptr : keys, keys + capacity, count,
+                     [&](unsigned place, Key key) {
+                       if (place < segment.slots) segment.put(place, key);
+                     });
     for (unsigned place = count + team.thread(); place < segment.slots; place += team.threads())
       segment.pad(place);
   }
@@ -61,12 +63,14 @@ template <class Job>
 void launchTopK(const Job& job, int64_t longest, int64_t longSegments, cudaStream_t stream) {
   constexpr int64_t kScanOfOneBlock = 1 << 17;
   const int64_t capacity = job.scratch.capacity;
-  const bool small = longest <= 16 * kMaxThreads && capacity <= kMaxThreads;
-  const int64_t useful = small ? 1 : std::max(longest / 2048, capacity / 64);
+  const bool few = longest <= 160 || (longest > 5120 && longest <= 16384 && capacity < 700);
+  const int64_t useful = few ? 1 : std::max(longest / 2048, (longest <= 5120 ? longest : capacity) / 16);
   const int64_t needed = longSegments < job.segments ? (longest - 1) / kScanOfOneBlock + 1 : 1;
   const int64_t atOnce = std::min(job.segments, job.scratch.teams);
-  launchTeams(topKKernel<Job>, planTeams(atOnce, useful, needed, job.scratch.boards), job,
-                     stream);
+  const TeamPlan plan = planTeams(atOnce, useful, needed, longest, job.scratch.boards);
+  using Key = typename Job::Key;
+  const size_t shared = std::max(sizeof(SelectMemory<Key>), SortMemory<Key>::bytes(plan.threads));
+  launchTeams(topKKernel<Job>, plan, job, shared, stream);
 }
 
 }  // namespace onnx2trt_plugins
