@@ -27,7 +27,7 @@ def expected(name, size):
 
 
 def runs_in_one_context(name, plugin):
-    """As in TensorRT, the workspace is sized once, for the largest shapes, and all calls share it."""
+    """As in TensorRT, all calls share one workspace, sized for the largest shapes."""
     largest = host.DeviceRun(plugin, scenarios.inputs(name, SIZES[-1]))
     runs = {
         size: host.DeviceRun(plugin, scenarios.inputs(name, size), workspace_of=largest)
@@ -77,7 +77,11 @@ def test_a_cuda_graph_replays_from_dirty_memory(name):
 
 
 class HeapInfo(ctypes.Structure):
-    _fields_ = (("others", ctypes.c_size_t * 7), ("used", ctypes.c_size_t), ("free", ctypes.c_size_t * 2))  # fmt: skip
+    _fields_ = (
+        ("others", ctypes.c_size_t * 7),
+        ("used", ctypes.c_size_t),
+        ("free", ctypes.c_size_t * 2),
+    )
 
 
 def heap_bytes():

@@ -1,4 +1,4 @@
-"""The last commit, installed as a user would and run outside the checkout. Needs a package index."""
+"""The last commit, installed and run outside the checkout. Needs a package index."""
 
 import os
 import subprocess
