@@ -34,6 +34,7 @@ class Context:
         self._scopes: dict[int, Graph] = {}
         self._loops: set[int] = set()
         self._outputs: set[str] = set()
+        self._returned: dict[str, Node] = {}
         self._tidied_at = -1
         self.tidy()
 
@@ -61,6 +62,7 @@ class Context:
             return
         self._tidied_at = self.edits
         g.tidy(self.model.graph)
+        self._returned = {}
         self._scopes, self._loops, self._outputs = {}, set(), set()
         for scope in g.scopes(self.model.graph):
             self._outputs.update(tensor.name for tensor in scope.outputs)
@@ -68,6 +70,10 @@ class Context:
                 self._scopes[id(node)] = scope
                 if node.op != "If" or id(scope) in self._loops:
                     self._loops.update(map(id, g.subgraphs(node)))
+                if node.op == "If":
+                    self._returned.update(
+                        (t.name, node) for s in g.subgraphs(node) for t in s.outputs
+                    )
 
     def nodes(self, *ops: str) -> Iterator[Node]:
         """The standard nodes of these ops in all scopes, less those that are replaced meanwhile."""
@@ -94,6 +100,11 @@ class Context:
     def add_output(self, tensor: Tensor) -> None:
         self.model.graph.outputs.append(tensor)
         self._outputs.add(tensor.name)
+
+    def returning_if(self, tensor: Tensor) -> Node | None:
+        """The If one of whose branches gives the tensor, as of the last `tidy`."""
+        node = self._returned.get(tensor.name)
+        return node if node is not None and g.is_live(node) and self.is_output(tensor) else None
 
     def is_used(self, tensor: Tensor) -> bool:
         return bool(tensor.outputs) or self.is_output(tensor)

@@ -100,7 +100,9 @@ def _check_tables(trace: Trace, given: Collection[Block]) -> None:
     for block, seen in trace.numbers_read.items():
         if block.size > _TABLE and block not in given and block not in trace.read_whole:
             values = trace.value(block.tensor)
-            if not np.isin(values, np.concatenate(seen)).all():
+            # Of a table of class numbers, the background's is never read.
+            counts_up = (values == np.arange(values.shape[-1])).all()
+            if not counts_up and not np.isin(values, np.concatenate(seen)).all():
                 raise Declined(f"{block.tensor.name!r} holds other numbers for some rows")
 
 

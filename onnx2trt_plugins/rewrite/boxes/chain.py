@@ -81,6 +81,8 @@ def follow(
     apart, and the place among them of each of `final` is given too.
     """
     levels, culprit = level_order(steps, final), "the last step"
+    if len(levels) != len(stage.levels):
+        raise Declined("the levels' rows cannot be told apart")
     for stage.order in ("hwa", "ahw"):
         rows = np.concatenate([_all_rows(stage, level, image) for level in levels])
         classes = np.tile(np.arange(width, dtype=np.int32), len(rows))

@@ -11,6 +11,8 @@ from onnx2trt_plugins.model.graph import Node
 Array = np.ndarray
 
 SELECTING = frozenset({"TopK", "NonZero", "NonMaxSuppression", "ArgMax"})
+MANY = 2**19
+"""Longer lists are thinned out, or read in parts."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +54,10 @@ def top_k(node: Node, keys: Array, constant: Array, count: int, axis: int) -> Se
 def non_zero(node: Node, mask: Array) -> Selection:
     """Nearly all pass, so that every level is seen later; a few fail, so that the filter shows."""
     passing = np.ones(mask.size, bool)
-    if mask.size >= 12:
+    if mask.size > MANY:
+        # Every class of every anchor: a share of them shows as much.
+        passing = np.resize(np.arange(101) % 32 == 0, mask.size)
+    elif mask.size >= 12:
         passing[[1, mask.size // 5 + 1]] = False
     indices = np.array(np.nonzero(passing.reshape(mask.shape or (1,))))
     return Selection(node, mask.reshape(1, -1), [np.flatnonzero(passing)], indices)

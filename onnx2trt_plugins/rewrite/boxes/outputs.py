@@ -87,7 +87,7 @@ class Ending:
 def uses(trace: Trace, tensor: Tensor) -> list[Tensor]:
     """What is computed from a tensor's values, also by the If that returns it."""
     later = [t for node in tensor.outputs if node.op not in MEASURES for t in node.outputs]
-    if (guard := trace.guards.get(tensor.name)) is not None and g.is_live(guard):
+    if (guard := trace.ctx.returning_if(tensor)) is not None:
         pairs = zip(trace.branch(guard).outputs, guard.outputs, strict=True)
         later += [output for result, output in pairs if result is tensor]
     return [t for t in later if t.name]
@@ -161,7 +161,7 @@ class _Reader:
         """Inside the If that skips NMS, which must go too."""
         trace = self.trace
         results = trace.ctx.scope(g.producer(tensor)).outputs
-        guard = trace.guards.get(results[0].name) if results else None
+        guard = trace.ctx.returning_if(results[0]) if results else None
         return guard is not None and trace.facts[guard.inputs[0]].source == Source.COUNT
 
     def _field(self, ids: Array) -> Field | None:
@@ -281,7 +281,7 @@ def _walk(reader: _Reader, first: Node) -> tuple[list[Output], list[Tensor]]:
             inside += passed
             continue
         inside.append(tensor)
-        if trace.ctx.is_output(tensor) and tensor.name not in trace.guards:
+        if trace.ctx.is_output(tensor) and trace.ctx.returning_if(tensor) is None:
             raise Declined(f"{tensor.name!r} is an output, and holds more than boxes and scores")
         for later in uses(trace, tensor):
             node = trace.inner(later)

@@ -33,9 +33,8 @@ def _indices(ctx: Context, nms: Node) -> list[Tensor]:
     tensors, seen = list(nms.outputs), set()
     for tensor in tensors:
         later = [t for node in tensor.outputs if node.op not in MEASURES for t in node.outputs]
-        for guard in ctx.nodes("If") if ctx.is_output(tensor) else ():
-            if any(t is tensor for branch in g.subgraphs(guard) for t in branch.outputs):
-                later += guard.outputs
+        if (guard := ctx.returning_if(tensor)) is not None:
+            later += guard.outputs
         for other in later:
             dtype = ctx.facts[other].dtype if other.name else None
             is_index = dtype is not None and dtype.kind in "ib"

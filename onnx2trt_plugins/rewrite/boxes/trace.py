@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -174,11 +173,6 @@ class Trace:
 
     def branch(self, node: Node) -> g.Graph:
         return node.attrs["then_branch" if self.value(node.inputs[0]).item() else "else_branch"]
-
-    @cached_property
-    def guards(self) -> dict[str, Node]:
-        """The If that returns a tensor, by the tensor's name."""
-        return {t.name: n for n in self.ctx.nodes("If") for s in g.subgraphs(n) for t in s.outputs}
 
     def moves(self, node: Node) -> bool:
         """Whether each output element is one of the input's, and the trace knows which."""

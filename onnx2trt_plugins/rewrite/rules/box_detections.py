@@ -16,6 +16,7 @@ from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.ops.box_detections import BoxDetections
 from onnx2trt_plugins.rewrite.boxes import chain, matches, nms, sampling, starts
 from onnx2trt_plugins.rewrite.boxes.choices import Array
+from onnx2trt_plugins.rewrite.boxes.class_probes import ClassProbes
 from onnx2trt_plugins.rewrite.boxes.classes import (
     Classes,
     ClassLevel,
@@ -26,7 +27,6 @@ from onnx2trt_plugins.rewrite.boxes.classes import (
     read_scoring,
 )
 from onnx2trt_plugins.rewrite.boxes.landmarks import sources
-from onnx2trt_plugins.rewrite.boxes.probes import Probes
 from onnx2trt_plugins.rewrite.boxes.stage import LEVEL, Stage, agreed, split_levels
 from onnx2trt_plugins.rewrite.boxes.trace import Trace
 from onnx2trt_plugins.rewrite.boxes.windows import Window, find_window
@@ -220,5 +220,5 @@ def _replace(ctx: Context, samples: list[Facts], group: Sequence[matches.Match])
         fields = {"boxes": boxes, "scores": best}
         for shift in _LABEL_SHIFTS:
             fields[f"labels{shift:+d}"] = edit.Add(labels, np.int32(shift)) if shift else labels
-        probes = Probes(first.stage, settings, [op.pre_n, op.merged_n // op.levels])
+        probes = ClassProbes(first.stage, settings)
         matches.replace(edit, group, fields, count, probes, samples)
