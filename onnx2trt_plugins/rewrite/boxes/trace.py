@@ -8,38 +8,33 @@ simply runs, and no score or box is ever computed.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model import graph as g
-from onnx2trt_plugins.model.evaluate import MOVES, evaluate
+from onnx2trt_plugins.model.evaluate import evaluate
 from onnx2trt_plugins.model.facts import Facts, Source
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.model.runtime import RunError
 from onnx2trt_plugins.rewrite.boxes import choices
+from onnx2trt_plugins.rewrite.boxes.boundary import (
+    ARITHMETIC,
+    MEASURES,
+    MOVING,
+    REDUCTIONS,
+    SCATTERS,
+    Boundary,
+    describe,
+    moved_inputs,
+)
 from onnx2trt_plugins.rewrite.boxes.choices import SELECTING, Array, Selection
 from onnx2trt_plugins.rewrite.context import Context
 
 FEW = 8
 """An axis this short holds columns or images, and all of it is read."""
-
-GATHERS = frozenset({"Gather", "GatherND", "GatherElements"})
-SCATTERS = frozenset({"ScatterND", "ScatterElements"})
-MEASURES = frozenset({"Shape", "Size"})
-REDUCTIONS = frozenset({"ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum"})
-COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
-_AFFINE = frozenset({"Add", "Sub", "Mul", "Div", "Relu", "Clip"})
-ARITHMETIC = (
-    _AFFINE
-    | COMPARISONS
-    | {"Neg", "Mod", "Min", "Max", "Exp", "Sigmoid", "Cast", "Where", "And", "Or", "Xor", "Not"}
-)
-MOVING = frozenset(MOVES) | GATHERS | SCATTERS
-UNDERSTOOD = MOVING | ARITHMETIC | REDUCTIONS | MEASURES | SELECTING
-UNDERSTOOD |= {"If", "ConstantOfShape", "Range"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,11 +57,10 @@ class Block:
         return "" if self.node is None else str(self.node.op)
 
 
-class Trace:
-    """Works lazily, from the tensors asked for back to leaves: learned layers, inputs and `stop`.
+class Trace(Boundary):
+    """Works lazily, from the tensors asked for back to the leaves.
 
-    A leaf's dimension that the data decides is given the size `rows`, unless `shapes` names the
-    leaf. Without `follow_choices`, whatever is gathered by a choice is a leaf too.
+    A leaf's dimension that the data decides is given the size `rows`.
     """
 
     def __init__(
@@ -75,21 +69,19 @@ class Trace:
         sample: Facts,
         stop: Collection[str] = (),
         rows: int = 13,
-        shapes: Mapping[str, tuple[int, ...]] | None = None,
         follow_choices: bool = True,
     ) -> None:
-        self.ctx, self.facts, self.sample = ctx, ctx.facts, sample
-        self.stop, self.rows, self.follow_choices = stop, rows, follow_choices
+        super().__init__(ctx.facts, stop, follow_choices)
+        self.ctx, self.sample, self.rows = ctx, sample, rows
         self.visited: set[Block] = set()
         """The blocks that a reader has looked into."""
         self.numbers_read: dict[Block, list[Array]] = {}
         """The values that were read of each constant."""
         self.read_whole: set[Block] = set()
         """The constants that were read for every row."""
-        self._shapes = dict(shapes or {})
+        self._shapes: dict[str, tuple[int, ...]] = {}
         self._ids: dict[str, Array] = {}
         self._values: dict[str, Array] = {}
-        self._learned: dict[str, bool] = {}
         self._concrete: dict[str, bool] = {}
         self._indices: dict[str, bool] = {}
         self._choices: dict[str, tuple[Node, ...]] = {}
@@ -99,35 +91,6 @@ class Trace:
         self._starts = np.zeros(1, np.int64)
 
     # What kind of tensor
-
-    def inner(self, tensor: Tensor) -> Node | None:
-        """The tensor's producer, unless it is a leaf."""
-        node, source = g.producer(tensor), self.facts[tensor].source
-        if not g.is_standard(node) or source == Source.CONSTANT or tensor.name in self.stop:
-            return None
-        if source < Source.DATA:
-            return node
-        assert node is not None
-        if node.op not in UNDERSTOOD or self._is_learned(tensor):
-            return None
-        chooses = node.op in SELECTING or node.op == "If"
-        chooses |= node.op in GATHERS and self.facts[node.inputs[1]].source == Source.DATA
-        return None if chooses and not self.follow_choices else node
-
-    def _is_learned(self, tensor: Tensor) -> bool:
-        """A layer's output, also after a bias, a scale or a residual sum in nodes of their own."""
-        if tensor.name not in self._learned:
-            node = g.producer(tensor)
-            learned = node is not None and not node.domain and node.op not in UNDERSTOOD
-            if node is not None and node.op in _AFFINE:
-                data = [t for t in node.inputs if t.name and not self._is_per_channel(t)]
-                learned = all(map(self._is_learned, data))
-            self._learned[tensor.name] = learned and self.facts[tensor].source == Source.DATA
-        return self._learned[tensor.name]
-
-    def _is_per_channel(self, tensor: Tensor) -> bool:
-        fact = self.facts[tensor]
-        return fact.source == Source.CONSTANT and fact.size == max(fact.static_shape or (1,))
 
     def is_concrete(self, tensor: Tensor) -> bool:
         """Whether the trace has numbers for it: it follows from shapes and choices alone."""
@@ -432,25 +395,14 @@ class Trace:
         return repr(block.tensor.name) if node is None else describe(node)
 
 
-def moved_inputs(node: Node) -> tuple[int, ...]:
-    """The inputs of a moving node whose elements reach its output."""
-    if node.op == "Concat":
-        return tuple(range(len(node.inputs)))
-    return (1, 2) if node.op == "Where" else (0, 2) if node.op in SCATTERS else (0,)
-
-
 def leaf_shape(sample: Facts, tensor: Tensor, rows: int) -> tuple[int, ...]:
     fact = sample[tensor]
     if fact.shape is None or not (fact.data_dependent or fact.static_shape is not None):
         raise RunError(f"the shape of {tensor.name!r} is not known")
     return tuple(
-        sum(factor * rows ** len(counts) for counts, factor in sample.symbols.expand(dim).items())
+        sum(factor * rows ** bool(counts) for counts, factor in sample.symbols.expand(dim).items())
         for dim in fact.shape
     )
-
-
-def describe(node: Node) -> str:
-    return f"{node.op} {g.label(node)!r}"
 
 
 def _position(tensors: list[Tensor], tensor: Tensor) -> int:

@@ -19,7 +19,9 @@ from onnx2trt_plugins.rewrite.rules import (
     plugin_types,
     region_proposals,
     roi_align,
+    score_filter,
     size_tensors,
+    spellings,
     top_k,
     uint8,
     unrolled,
@@ -40,6 +42,7 @@ RULES: list[Callable[[Context], None]] = [
     # Control flow
     branches.apply,
     # Single nodes
+    score_filter.apply,
     nms.apply,
     top_k.apply,
     nonzero.apply,
@@ -48,6 +51,7 @@ RULES: list[Callable[[Context], None]] = [
     lengths.apply,
     lengths.widen_convolutions,
     size_tensors.apply,
+    spellings.apply,
     bounds.apply,
     pad.apply,
     settings.finish,
