@@ -48,6 +48,21 @@ def test_each_convention_becomes_one_node_with_its_numbers(name, dynamic):
     assert not agree(done.original, done.proto, nothing)[0].any()
 
 
+@pytest.mark.parametrize("name", ["torchvision", "mmdeploy"])
+def test_half_precision_heads_are_taken_before_their_cast(name):
+    style = STYLES[name]
+    original = build(style)
+    for head in original.graph.input[1:]:
+        cast = onnx.helper.make_node("Cast", [f"{head.name}.half"], [head.name], to=1)
+        original.graph.node.insert(0, cast)
+        head.name, head.type.tensor_type.elem_type = cast.input[0], onnx.TensorProto.FLOAT16
+    ranges = [{k if k == "image" else f"{k}.half": v for k, v in profiles(style)[0].items()}]
+    result, _ = rewritten(original, *RULES, profiles=ranges)
+    assert "RegionProposals" in ops(result)
+    inputs = feeds(style, 0)
+    agree(original, result, inputs | {f"{k}.half": np.float16(v) for k, v in inputs.items()})
+
+
 def test_base_anchors_are_those_of_the_graph():
     style = STYLES["py-faster-rcnn"]
     found = attributes(

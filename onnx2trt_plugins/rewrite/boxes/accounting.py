@@ -15,18 +15,16 @@ from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.facts import Source
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.rewrite.boxes.algebra import Algebra
-from onnx2trt_plugins.rewrite.boxes.counts import slice_limit
-from onnx2trt_plugins.rewrite.boxes.trace import (
+from onnx2trt_plugins.rewrite.boxes.boundary import (
     ARITHMETIC,
     COMPARISONS,
-    FEW,
     GATHERS,
     MEASURES,
     SCATTERS,
-    Block,
-    Trace,
     describe,
 )
+from onnx2trt_plugins.rewrite.boxes.counts import slice_limit
+from onnx2trt_plugins.rewrite.boxes.trace import FEW, Block, Trace
 
 _TABLE = 64
 """A larger constant may hold a number for each row."""

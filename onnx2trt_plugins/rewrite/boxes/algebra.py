@@ -10,8 +10,9 @@ import numpy as np
 
 from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model.facts import Source
+from onnx2trt_plugins.rewrite.boxes.boundary import MEASURES
 from onnx2trt_plugins.rewrite.boxes.choices import Array
-from onnx2trt_plugins.rewrite.boxes.trace import MEASURES, Block, Trace
+from onnx2trt_plugins.rewrite.boxes.trace import Block, Trace
 
 Number: TypeAlias = Any
 """A float, or a vector with one for each row."""

@@ -13,10 +13,10 @@ from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.ops.ranking import INT32_MAX
 from onnx2trt_plugins.rewrite.boxes.algebra import strip
+from onnx2trt_plugins.rewrite.boxes.boundary import describe
 from onnx2trt_plugins.rewrite.boxes.choices import Array, Selection
 from onnx2trt_plugins.rewrite.boxes.counts import limit, top_k_cap
 from onnx2trt_plugins.rewrite.boxes.stage import LEVEL, Level, Stage, agreed
-from onnx2trt_plugins.rewrite.boxes.trace import describe
 
 
 @dataclass(frozen=True)

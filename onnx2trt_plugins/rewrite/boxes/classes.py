@@ -12,10 +12,11 @@ from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.builder import Builder
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.rewrite.boxes.algebra import strip
+from onnx2trt_plugins.rewrite.boxes.boundary import describe
 from onnx2trt_plugins.rewrite.boxes.choices import Array
 from onnx2trt_plugins.rewrite.boxes.heads import Heads, find_heads
 from onnx2trt_plugins.rewrite.boxes.stage import Level
-from onnx2trt_plugins.rewrite.boxes.trace import Trace, describe
+from onnx2trt_plugins.rewrite.boxes.trace import Trace
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,11 +10,9 @@ from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.facts import Source
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.rewrite.boxes.algebra import Algebra, strip
+from onnx2trt_plugins.rewrite.boxes.boundary import describe
 from onnx2trt_plugins.rewrite.boxes.choices import Array, Selection
-from onnx2trt_plugins.rewrite.boxes.trace import (
-    Trace,
-    describe,
-)
+from onnx2trt_plugins.rewrite.boxes.trace import Trace
 
 UNLIMITED = 10**9
 """Exporters spell "all" as some huge number."""

@@ -10,9 +10,9 @@ import numpy as np
 
 from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.rewrite.boxes.algebra import Algebra, Poly, strip
+from onnx2trt_plugins.rewrite.boxes.boundary import REDUCTIONS
 from onnx2trt_plugins.rewrite.boxes.choices import Array
 from onnx2trt_plugins.rewrite.boxes.decode import Decode
-from onnx2trt_plugins.rewrite.boxes.trace import REDUCTIONS
 
 
 @dataclass(frozen=True)

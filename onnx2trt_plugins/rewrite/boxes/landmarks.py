@@ -10,15 +10,15 @@ import numpy as np
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.facts import Source
 from onnx2trt_plugins.model.graph import Node, Tensor
-from onnx2trt_plugins.rewrite.boxes.choices import SELECTING
-from onnx2trt_plugins.rewrite.boxes.trace import (
+from onnx2trt_plugins.rewrite.boxes.boundary import (
     ARITHMETIC,
     MEASURES,
     MOVING,
     REDUCTIONS,
-    Trace,
+    Boundary,
     moved_inputs,
 )
+from onnx2trt_plugins.rewrite.boxes.choices import SELECTING
 from onnx2trt_plugins.rewrite.context import Context
 
 _REACH = 200
@@ -33,11 +33,11 @@ class Sources:
 
 
 def sources(ctx: Context, tensor: Tensor) -> Sources:
-    trace = Trace(ctx, ctx.facts)
+    boundary = Boundary(ctx.facts)
     leaves, exponential = {}, False
     queue, seen = [tensor], {tensor.name}
     for current in queue:
-        node = trace.inner(current)
+        node = boundary.inner(current)
         if node is None:
             leaves[current.name] = current
             continue
@@ -54,13 +54,13 @@ def sources(ctx: Context, tensor: Tensor) -> Sources:
     return Sources(leaves, exponential)
 
 
-def _downstream(trace: Trace, start: Tensor, ops: Collection[str]) -> list[Tensor]:
+def _downstream(boundary: Boundary, start: Tensor, ops: Collection[str]) -> list[Tensor]:
     """What these ops compute from a tensor's values, the nearest first."""
     seen, tensors = {start.name}, [start]
     for tensor in tensors:
         for node in tensor.outputs if len(tensors) < _REACH else ():
             for later in node.outputs if node.op in ops else ():
-                if later.name not in seen and trace.inner(later) is not None:
+                if later.name not in seen and boundary.inner(later) is not None:
                     seen.add(later.name)
                     tensors.append(later)
     return tensors[1:]
@@ -73,11 +73,11 @@ def box_tensors(ctx: Context, exp: Node, chosen: bool) -> list[Tensor]:
     """
     if ctx.facts[exp.outputs[0]].source < Source.DATA:
         return []
-    trace = Trace(ctx, ctx.facts, follow_choices=chosen)
-    tensors = _downstream(trace, exp.outputs[0], MOVING | ARITHMETIC - {"Sigmoid", "Exp"})
+    boundary = Boundary(ctx.facts, follow_choices=chosen)
+    tensors = _downstream(boundary, exp.outputs[0], MOVING | ARITHMETIC - {"Sigmoid", "Exp"})
     fours = [t for t in tensors if (ctx.facts[t].shape or (0,))[-1] == 4 and ctx.is_used(t)]
     if chosen:
-        fours = [t for t in fours if _choosing(trace, t) == ["TopK"]]
+        fours = [t for t in fours if _choosing(boundary, t) == ["TopK"]]
     fours = [t for t in reversed(fours) if np.issubdtype(ctx.facts[t].dtype, np.floating)]
     following = {tensor.name for tensor in tensors}
     return sorted(fours, key=lambda tensor: not _is_only_exit(ctx, tensor, following))
@@ -92,18 +92,18 @@ def _is_only_exit(ctx: Context, tensor: Tensor, following: Collection[str]) -> b
     return not any(map(ctx.is_output, steps)) and all(id(user) in inside for user in users)
 
 
-def _choosing(trace: Trace, tensor: Tensor) -> list[str]:
-    nodes, _ = g.upstream([tensor], lambda t: trace.inner(t) is None)
+def _choosing(boundary: Boundary, tensor: Tensor) -> list[str]:
+    nodes, _ = g.upstream([tensor], lambda t: boundary.inner(t) is None)
     return [node.op for node in nodes if node.op in SELECTING or node.op == "If"]
 
 
-def masked_scores(trace: Trace, boxes: Tensor) -> Iterator[Tensor]:
+def masked_scores(boundary: Boundary, boxes: Tensor) -> Iterator[Tensor]:
     """The results of Where nodes that give minus infinity, near the decode of these boxes."""
-    nodes, _ = g.upstream([boxes], lambda t: trace.inner(t) is None)
+    nodes, _ = g.upstream([boxes], lambda t: boundary.inner(t) is None)
     for exp in [node for node in nodes if node.op == "Exp"][-1:]:
-        for tensor in _downstream(trace, exp.outputs[0], MOVING | ARITHMETIC | REDUCTIONS):
+        for tensor in _downstream(boundary, exp.outputs[0], MOVING | ARITHMETIC | REDUCTIONS):
             node = g.producer(tensor)
             if g.is_standard(node, "Where"):
-                values = (trace.facts[choice].value for choice in node.inputs[1:])
+                values = (boundary.facts[choice].value for choice in node.inputs[1:])
                 if any(value is not None and (value == -np.inf).all() for value in values):
                     yield tensor

@@ -11,11 +11,12 @@ from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.facts import Source
 from onnx2trt_plugins.model.graph import Node
 from onnx2trt_plugins.rewrite.boxes.algebra import Algebra, Number, Poly, strip
+from onnx2trt_plugins.rewrite.boxes.boundary import GATHERS, describe
 from onnx2trt_plugins.rewrite.boxes.choices import Array
 from onnx2trt_plugins.rewrite.boxes.counts import UNLIMITED
 from onnx2trt_plugins.rewrite.boxes.outputs import uses
 from onnx2trt_plugins.rewrite.boxes.stage import Level
-from onnx2trt_plugins.rewrite.boxes.trace import GATHERS, Trace, describe
+from onnx2trt_plugins.rewrite.boxes.trace import Trace
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.facts import Source
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.rewrite.boxes.algebra import strip
+from onnx2trt_plugins.rewrite.boxes.boundary import MEASURES, describe
 from onnx2trt_plugins.rewrite.boxes.choices import SELECTING, Array, Selection
 from onnx2trt_plugins.rewrite.boxes.counts import (
     least_of,
@@ -21,7 +22,7 @@ from onnx2trt_plugins.rewrite.boxes.counts import (
     slice_limit,
     top_k_cap,
 )
-from onnx2trt_plugins.rewrite.boxes.trace import MEASURES, Block, Trace, describe
+from onnx2trt_plugins.rewrite.boxes.trace import Block, Trace
 
 CORNERS = ("x1", "y1", "x2", "y2")
 _RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -25,6 +26,11 @@ edges: most boxes are dropped, so those at each count and at the size limit come
 threshold: nearly all scores fail; a few are at the threshold or a float or two from it.
 nothing: every score fails and every box lies outside the image."""
 
+Shapes = Mapping[str, tuple[int, ...]]
+
+_ENOUGH_ROWS = 6000
+_OTHER_ROWS = 37
+"""The length of a list that the data decides, at the shapes that were not traced."""
 _SHOWN = 24
 _LOGIT_STEPS = (0, 1, -1, 2, -2, 3, -3, 5, -5, 8, -8)
 """Floats from a threshold's logit; the sigmoid's rounding decides which of them hits it."""
@@ -44,6 +50,7 @@ class Probes:
         self.near_threshold = 2 * _SHOWN
         self.identical = True
         """Whether all results so far were equal to the last bit."""
+        self._compared = False
 
     def roots(self) -> list[Tensor]:
         """The tensors that get values."""
@@ -55,28 +62,46 @@ class Probes:
         return list({tensor.name: tensor for tensor in tensors}.values())
 
     def cases(self, samples: Sequence[Facts], measured: Sequence[Tensor]) -> Iterator[Case]:
-        """Every kind at the traced shapes, and a crowd at the others."""
-        traced = self.stage.trace.sample
-        plan = [(traced, kind) for kind in self._kinds()]
-        seen = []
-        for sample, kind in plan + [(s, "crowd") for s in samples if s is not traced]:
-            try:
-                shapes = {t.name: self._shape(sample, t) for t in (*self.roots(), *measured)}
-            except RunError:
-                continue
-            if sample is traced or shapes not in seen:
-                seen.append(shapes)
-                facts, tensors = self.stage.trace.facts, (*self.roots(), *measured)
-                zeros = {t.name: np.zeros(shapes[t.name], facts[t].dtype) for t in tensors}
-                yield self._fill(kind, zeros)
+        """Every kind at the traced shapes, or at smaller ones, and a crowd at the others."""
+        trace, tensors = self.stage.trace, (*self.roots(), *measured)
+
+        def case(kind: str, shapes: Shapes) -> Case:
+            zeros = {t.name: np.zeros(shapes[t.name], trace.facts[t].dtype) for t in tensors}
+            return self._fill(kind, zeros)
+
+        traced = {tensor.name: trace.measure(tensor) for tensor in tensors}
+        first = self._shrunk(traced)
+        yield case(KINDS[0], first)
+        if not self._compared and first != traced:
+            first = traced
+            yield case(KINDS[0], first)
+        yield from (case(kind, first) for kind in self._kinds()[1:])
+        others: list[Shapes] = []
+        for sample in (other for other in samples if other is not trace.sample):
+            with contextlib.suppress(RunError):
+                shapes = {t.name: leaf_shape(sample, t, _OTHER_ROWS) for t in tensors}
+                others += [shapes] * (shapes not in (traced, *others))
+        yield from (case("crowd", shapes) for shapes in others or [traced] * (first != traced))
+
+    def _shrunk(self, shapes: Shapes) -> Shapes:
+        """Large dynamic maps, and the images beside them, at a fraction of their size."""
+        for level in self.stage.levels:
+            heads = level.heads
+            cells = {head.view.shape[2:] for head in (heads.scores, heads.deltas) if head}
+            if heads.words != "n ak h w" or len(cells) > 1 or len(level.anchors.dynamic) < 2:
+                return shapes
+        rows = max(level.heads.rows for level in self.stage.levels)
+        factor = math.isqrt(rows // max([_ENOUGH_ROWS, *(2 * count for count in self.counts)]))
+        if factor < 2 or self.stage.listed:
+            return shapes
+        return {
+            name: shape if len(shape) < 3 else (*shape[:-2], *(-(-n // factor) for n in shape[-2:]))
+            for name, shape in shapes.items()
+        }
 
     def _kinds(self) -> list[str]:
         tests = self.settings.get("score_test", "none") != "none"
         return [kind for kind in KINDS if tests or kind != "threshold"]
-
-    def _shape(self, sample: Facts, tensor: Tensor) -> tuple[int, ...]:
-        trace = self.stage.trace
-        return trace.measure(tensor) if sample is trace.sample else leaf_shape(sample, tensor, 37)
 
     def _fill(self, kind: str, case: Case) -> Case:
         for index, level in enumerate(self.stage.levels):
@@ -222,6 +247,7 @@ class Probes:
 
     def compare(self, expected: Sequence[Array], actual: Sequence[Array]) -> str | None:
         """The same rows in the same order, up to rounding."""
+        self._compared = True
         if exact(expected, actual) is None:
             return None
         self.identical = False

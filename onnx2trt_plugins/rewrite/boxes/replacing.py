@@ -9,9 +9,10 @@ from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.facts import Facts, Source
 from onnx2trt_plugins.model.graph import Tensor
 from onnx2trt_plugins.rewrite.boxes.accounting import account
+from onnx2trt_plugins.rewrite.boxes.boundary import MEASURES, describe
 from onnx2trt_plugins.rewrite.boxes.counts import nodes_of
 from onnx2trt_plugins.rewrite.boxes.probes import Probes
-from onnx2trt_plugins.rewrite.boxes.trace import MEASURES, Trace, describe
+from onnx2trt_plugins.rewrite.boxes.trace import Trace
 from onnx2trt_plugins.rewrite.context import Edit
 
 

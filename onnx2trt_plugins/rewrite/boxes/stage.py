@@ -16,12 +16,13 @@ from onnx2trt_plugins.model.graph import Tensor
 from onnx2trt_plugins.ops.decoding import MAX_BASE_ANCHORS
 from onnx2trt_plugins.rewrite.boxes.algebra import Algebra, Poly, strip
 from onnx2trt_plugins.rewrite.boxes.anchors import Anchors, Grid, Listed
+from onnx2trt_plugins.rewrite.boxes.boundary import ARITHMETIC, REDUCTIONS
 from onnx2trt_plugins.rewrite.boxes.choices import MANY, Array
 from onnx2trt_plugins.rewrite.boxes.columns import Column, Entry, find_entry, matrix
 from onnx2trt_plugins.rewrite.boxes.decode import read_decode
 from onnx2trt_plugins.rewrite.boxes.filters import Filters
 from onnx2trt_plugins.rewrite.boxes.heads import Heads, find_heads
-from onnx2trt_plugins.rewrite.boxes.trace import ARITHMETIC, REDUCTIONS, Block, Trace
+from onnx2trt_plugins.rewrite.boxes.trace import Block, Trace
 
 T = TypeVar("T")
 LEVEL = 2**40
@@ -222,7 +223,11 @@ class Stage:
     def inputs(self, b: Builder, sigmoid: bool = False, info: Tensor | None = None) -> list[Tensor]:
         """Those of the op. `sigmoid` goes over the scores first; `info` overrides the image's."""
         pairs = [level.heads.build(b, self.layout, self.order) for level in self.levels]
-        scores = [b.Sigmoid(x) if sigmoid else x for x, _ in pairs if x is not None]
+        scores = [x for x, _ in pairs if x is not None]
+        if sigmoid:
+            # In the type that the graph's sigmoid has: half precision would make scores tie.
+            block, _ = next(self.trace.blocks(np.asarray(self.levels[0].score)))
+            scores = [b.Sigmoid(b.cast(x, b.dtype(block.tensor))) for x in scores]
         heads = scores + [deltas for _, deltas in pairs]
         types = {b.dtype(tensor) for tensor in heads}
         if not types <= {np.dtype(np.float16), np.dtype(np.float32)}:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.facts import Source
 from onnx2trt_plugins.model.graph import Node, Tensor
+from onnx2trt_plugins.rewrite.boxes.boundary import GATHERS, MEASURES, MOVING
 from onnx2trt_plugins.rewrite.boxes.choices import SELECTING
 from onnx2trt_plugins.rewrite.boxes.landmarks import sources
 from onnx2trt_plugins.rewrite.boxes.matches import may_propose
-from onnx2trt_plugins.rewrite.boxes.trace import GATHERS, MEASURES, MOVING, Trace
+from onnx2trt_plugins.rewrite.boxes.trace import Trace
 from onnx2trt_plugins.rewrite.context import Context
 
 _PAIRS = 600

@@ -1,0 +1,79 @@
+"""The ops that box subgraphs are made of, and the leaves at which such a subgraph starts."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from onnx2trt_plugins.model import graph as g
+from onnx2trt_plugins.model.evaluate import MOVES
+from onnx2trt_plugins.model.facts import Facts, Source
+from onnx2trt_plugins.model.graph import Node, Tensor
+from onnx2trt_plugins.rewrite.boxes.choices import SELECTING
+
+GATHERS = frozenset({"Gather", "GatherND", "GatherElements"})
+SCATTERS = frozenset({"ScatterND", "ScatterElements"})
+MEASURES = frozenset({"Shape", "Size"})
+REDUCTIONS = frozenset({"ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum"})
+COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+_AFFINE = frozenset({"Add", "Sub", "Mul", "Div", "Relu", "Clip"})
+ARITHMETIC = (
+    _AFFINE
+    | COMPARISONS
+    | {"Neg", "Mod", "Min", "Max", "Exp", "Sigmoid", "Cast", "Where", "And", "Or", "Xor", "Not"}
+)
+MOVING = frozenset(MOVES) | GATHERS | SCATTERS
+UNDERSTOOD = MOVING | ARITHMETIC | REDUCTIONS | MEASURES | SELECTING
+UNDERSTOOD |= {"If", "ConstantOfShape", "Range"}
+
+
+class Boundary:
+    """Leaves are constants, inputs, the outputs of learned layers, and the tensors in `stop`.
+
+    Without `follow_choices`, whatever is gathered by a choice is a leaf too.
+    """
+
+    def __init__(
+        self, facts: Facts, stop: Collection[str] = (), follow_choices: bool = True
+    ) -> None:
+        self.facts, self.stop, self.follow_choices = facts, stop, follow_choices
+        self._learned: dict[str, bool] = {}
+
+    def inner(self, tensor: Tensor) -> Node | None:
+        """The tensor's producer, unless it is a leaf."""
+        node, source = g.producer(tensor), self.facts[tensor].source
+        if not g.is_standard(node) or source == Source.CONSTANT or tensor.name in self.stop:
+            return None
+        if source < Source.DATA:
+            return node
+        assert node is not None
+        if node.op not in UNDERSTOOD or self._is_learned(tensor):
+            return None
+        chooses = node.op in SELECTING or node.op == "If"
+        chooses |= node.op in GATHERS and self.facts[node.inputs[1]].source == Source.DATA
+        return None if chooses and not self.follow_choices else node
+
+    def _is_learned(self, tensor: Tensor) -> bool:
+        """A layer's output, also after a bias, a scale or a residual sum in nodes of their own."""
+        if tensor.name not in self._learned:
+            node = g.producer(tensor)
+            learned = node is not None and not node.domain and node.op not in UNDERSTOOD
+            if node is not None and node.op in _AFFINE:
+                data = [t for t in node.inputs if t.name and not self._is_per_channel(t)]
+                learned = all(map(self._is_learned, data))
+            self._learned[tensor.name] = learned and self.facts[tensor].source == Source.DATA
+        return self._learned[tensor.name]
+
+    def _is_per_channel(self, tensor: Tensor) -> bool:
+        fact = self.facts[tensor]
+        return fact.source == Source.CONSTANT and fact.size == max(fact.static_shape or (1,))
+
+
+def moved_inputs(node: Node) -> tuple[int, ...]:
+    """The inputs of a moving node whose elements reach its output."""
+    if node.op == "Concat":
+        return tuple(range(len(node.inputs)))
+    return (1, 2) if node.op == "Where" else (0, 2) if node.op in SCATTERS else (0,)
+
+
+def describe(node: Node) -> str:
+    return f"{node.op} {g.label(node)!r}"
