@@ -1,6 +1,21 @@
 #include "kernels/boxes/candidates.cuh"
 
+#include "kernels/launch.cuh"
+
 namespace onnx2trt_plugins {
+
+struct Scoring {
+  PairList list;
+  ListScores out;
+  const RowScale* rowScales;
+  Activation activation;
+  Test scoreTest;
+  float scoreThreshold;
+  bool testsSize;
+  bool ranksRaw;
+  unsigned blocksPerImage;
+};
+
 namespace {
 
 constexpr int kRowThreads = 256, kScoringThreads = 512;
@@ -38,20 +53,8 @@ __global__ void __launch_bounds__(kRowThreads)
   best[at] = exists ? ordinalOf(activate(valueOf(bestRaw), activation, scale)) : kAbsent;
 }
 
-struct Scoring {
-  PairList list;
-  ListScores out;
-  const RowScale* rowScales;
-  Activation activation;
-  Test scoreTest;
-  float scoreThreshold;
-  bool testsSize;
-  bool ranksRaw;
-  unsigned blocksPerImage;
-};
-
 __device__ unsigned scorePair(const Scoring& scoring, const Decoder& decoder, size_t image,
-                              Pair pair, const ImageInfo& info, float& largestCoordinate) {
+                              Pair pair, float& largestCoordinate) {
   const Site site = decoder.site(image, pair.row);
   const float raw = decoder.rawScore(site, pair.label);
   const RowScale scale =
@@ -59,39 +62,41 @@ __device__ unsigned scorePair(const Scoring& scoring, const Decoder& decoder, si
   const float score = activate(raw, scoring.activation, scale);
   if (!passes(score, scoring.scoreTest, scoring.scoreThreshold)) return kAbsent;
   if (scoring.testsSize || scoring.out.largestCoordinates) {
+    const ImageInfo info = decoder.imageInfo(image);
     const Box box = decoder.box(site, pair.label, info);
     if (scoring.testsSize && !passesSizeTest(decoder.form, box, info)) return kAbsent;
-    largestCoordinate =
-        fmaxf(largestCoordinate, fmaxf(fmaxf(box.x1, box.y1), fmaxf(box.x2, box.y2)));
+    largestCoordinate = fmaxf(fmaxf(box.x1, box.y1), fmaxf(box.x2, box.y2));
   }
   return ordinalOf(scoring.ranksRaw ? raw : score);
 }
 
+// Writes a position's ordinal and group. Returns its largest coordinate, if it passes.
+__device__ float scorePosition(const Scoring& scoring, const Decoder& decoder, size_t image, size_t at,
+                               Pair pair) {
+  float largest = -INFINITY;
+  const bool exists = pair.row < decoder.existingRows(image) && pair.label != decoder.background;
+  scoring.out.ordinals[at] = exists ? scorePair(scoring, decoder, image, pair, largest) : kAbsent;
+  if (scoring.out.groups)
+    scoring.out.groups[at] = scoring.out.groupsAreLevels ? decoder.levelOf(pair.row) : pair.label;
+  return largest;
+}
+
 __global__ void __launch_bounds__(kScoringThreads)
     scorePairs(const __grid_constant__ Scoring scoring, const __grid_constant__ Decoder decoder) {
-  __shared__ float ofWarp[kScoringThreads / 32];
   const size_t image = blockIdx.x / scoring.blocksPerImage;
-  const unsigned rows = decoder.existingRows(image), length = scoring.list.length;
-  const ImageInfo info = decoder.imageInfo(image);
+  const unsigned length = scoring.list.length;
   float largest = -INFINITY;
   for (unsigned position = blockIdx.x % scoring.blocksPerImage * kScoringThreads + threadIdx.x;
        position < length; position += scoring.blocksPerImage * kScoringThreads) {
     const Pair pair = scoring.list.at(image, position, decoder.classes);
-    const bool exists = pair.row < rows && pair.label != decoder.background;
-    const size_t at = image * length + position;
-    scoring.out.ordinals[at] =
-        exists ? scorePair(scoring, decoder, image, pair, info, largest) : kAbsent;
-    if (scoring.out.groups)
-      scoring.out.groups[at] = scoring.out.groupsAreLevels ? decoder.levelOf(pair.row) : pair.label;
+    largest = fmaxf(largest, scorePosition(scoring, decoder, image, image * length + position, pair));
   }
   if (!scoring.out.largestCoordinates) return;
-  largest = acrossLanes(largest, 32, larger);
-  if (laneIndex() == 0) ofWarp[warpIndex()] = largest;
-  __syncthreads();
-  if (threadIdx.x != 0) return;
-  for (const float other : ofWarp) largest = fmaxf(largest, other);
-  scoring.out.largestCoordinates[blockIdx.x] = largest;
+  largest = blockLargest(largest);
+  if (threadIdx.x == 0) scoring.out.largestCoordinates[blockIdx.x] = largest;
 }
+
+int scoringBlocks(int64_t length) { return std::clamp<int64_t>(ceilDiv(length, kScoringThreads), 1, 1024); }
 
 void launchScoring(Scoring scoring, const Decoder& decoder, int64_t images, cudaStream_t stream) {
   scoring.blocksPerImage = scoringBlocks(scoring.list.length);
@@ -109,26 +114,41 @@ struct SelectParts {
   };
 
   struct Segment {
+    const SelectParts& job;
+    const Part& part;
+    size_t image;
     Scores source;
     Range<unsigned> ordinals;
     bool filtered;
     unsigned slots;
-    unsigned firstNumber;
-    const unsigned* givenNumbers;
-    unsigned* outOrdinals;
-    unsigned* outNumbers;
 
     __device__ void put(unsigned place, Key key) const {
       const unsigned index = source.format.index(key);
-      outOrdinals[place] = source.format.ordinal(key);
-      outNumbers[place] = givenNumbers ? givenNumbers[index] : firstNumber + index;
+      const unsigned number = job.givenNumbers ? job.givenNumbers[image * part.imageStride + index]
+                                               : part.firstNumber + index;
+      const size_t at = offset(place);
+      job.numbers[at] = number;
+      job.ordinals[at] = source.format.ordinal(key);
+      if (!job.scoring.out.ordinals) return;
+      const float largest = scorePosition(job.scoring, job.decoder, image, at, Pair::of(number, job.decoder.classes));
+      if (job.scoring.out.largestCoordinates) job.scoring.out.largestCoordinates[at] = largest;
     }
+
     __device__ void pad(unsigned place) const {
-      outOrdinals[place] = kAbsent;
-      outNumbers[place] = kNoCandidate;
+      const ListScores& out = job.scoring.out;
+      const size_t at = offset(place);
+      job.numbers[at] = kNoCandidate;
+      job.ordinals[at] = kAbsent;
+      if (out.ordinals) out.ordinals[at] = kAbsent;
+      if (out.groups) out.groups[at] = 0;
+      if (out.largestCoordinates) out.largestCoordinates[at] = -INFINITY;
     }
+
+    __device__ size_t offset(unsigned place) const { return image * job.slots + part.firstSlot + place; }
   };
 
+  Decoder decoder;
+  Scoring scoring;  // of what is selected, if it has somewhere to write
   TopKScratch<Key> scratch;
   int64_t segments;
   unsigned images;
@@ -138,24 +158,16 @@ struct SelectParts {
   const unsigned* givenNumbers = nullptr;  // the parts' own, if they are not consecutive
   Test test = Test::kNone;
   float threshold = 0;
-  RowCounts rowCounts{};
-  unsigned classes = 1;
   Part parts[kMaxLevels] = {};
 
   // The first level is the largest, so its segments start first.
   __device__ Segment segment(unsigned number) const {
     const Part& part = parts[number / images];
-    const size_t image = number % images, out = image * slots + part.firstSlot;
+    const size_t image = number % images;
     Scores source = part.scores.advanced(image * part.imageStride);
-    if (rowCounts.given) source.length = existingRows(rowCounts, image, source.length / classes) * classes;
-    return {source,
-            passingOrdinals(test, threshold),
-            test != Test::kNone,
-            part.slots,
-            part.firstNumber,
-            givenNumbers ? givenNumbers + image * part.imageStride : nullptr,
-            ordinals + out,
-            numbers + out};
+    if (source.encoding != Encoding::kOrdinal)
+      source.length = min(source.length, decoder.existingRows(image) * decoder.classes.value);
+    return {*this, part, image, source, passingOrdinals(test, threshold), test != Test::kNone, part.slots};
   }
 };
 
@@ -214,7 +226,21 @@ Scores Shortlist::levelInput(const Level& level) const {
   return scores;
 }
 
-void Shortlist::select(const Decoder& decoder, cudaStream_t stream) const {
+int64_t Shortlist::largestCoordinates() const {
+  return scoresAsItSelects() ? list_.length : scoringBlocks(list_.length);
+}
+
+void Shortlist::select(const Decoder& decoder, const ListScores& scores, cudaStream_t stream) const {
+  const Scoring scoring{list_, scores, rowScales_, settings_.activation, settings_.scoreTest,
+                        settings_.scoreThreshold, head_.decoding.filtersSize()};
+  const Scoring ofLast = scoresAsItSelects() ? scoring : Scoring{};
+  rankEntries(decoder, stream);
+  if (settings_.perLevel) selectPerLevel(decoder, settings_.merged ? Scoring{} : ofLast, stream);
+  if (settings_.merged) selectMerged(decoder, ofLast, stream);
+  if (scores.ordinals && !scoresAsItSelects()) launchScoring(scoring, decoder, head_.images, stream);
+}
+
+void Shortlist::rankEntries(const Decoder& decoder, cudaStream_t stream) const {
   const size_t rows = head_.images * head_.rows();
   unsigned* const bestOfRows = settings_.wholeRows ? ranks_ : nullptr;
   if (rows > 0 && (rowScales_ || bestOfRows)) {
@@ -231,18 +257,14 @@ void Shortlist::select(const Decoder& decoder, cudaStream_t stream) const {
                    settings_.rankLogits},
                   decoder, head_.images, stream);
   }
-  if (settings_.perLevel) selectPerLevel(stream);
-  if (settings_.merged) selectMerged(stream);
 }
 
-void Shortlist::selectPerLevel(cudaStream_t stream) const {
-  SelectParts job{perLevel_.scratch,  head_.images * head_.levelCount, unsigned(head_.images),
+void Shortlist::selectPerLevel(const Decoder& decoder, const Scoring& scoring, cudaStream_t stream) const {
+  SelectParts job{decoder, scoring, perLevel_.scratch,  head_.images * head_.levelCount, unsigned(head_.images),
                   perLevel_.ordinals, perLevel_.numbers,               size_t(perLevel_.slots)};
   if (!ranks_) {
     job.test = settings_.scoreTestFirst ? settings_.scoreTest : Test::kNone;
     job.threshold = settings_.scoreThreshold;
-    job.rowCounts = head_.shared.rowCounts;
-    job.classes = std::max<int64_t>(head_.classes, 1);
   }
   unsigned firstNumber = 0, firstSlot = 0, longest = 0;
   for (int i = 0; i < head_.levelCount; ++i) {
@@ -258,21 +280,14 @@ void Shortlist::selectPerLevel(cudaStream_t stream) const {
   launchTopK(job, longest, head_.images, stream);
 }
 
-void Shortlist::selectMerged(cudaStream_t stream) const {
+void Shortlist::selectMerged(const Decoder& decoder, const Scoring& scoring, cudaStream_t stream) const {
   const int64_t length = settings_.perLevel ? perLevel_.slots : entries_;
   const unsigned* const ordinals = settings_.perLevel ? perLevel_.ordinals : ranks_;
-  SelectParts job{merged_.scratch, head_.images,          unsigned(head_.images), merged_.ordinals,
+  SelectParts job{decoder, scoring, merged_.scratch, head_.images,          unsigned(head_.images), merged_.ordinals,
                   merged_.numbers, size_t(merged_.slots), perLevel_.numbers};
   job.parts[0] = {scoresAt(ordinals, Encoding::kOrdinal, length), size_t(length), 0, 0,
                   unsigned(merged_.slots)};
   launchTopK(job, length, head_.images, stream);
-}
-
-void Shortlist::scoreList(const Decoder& decoder, const ListScores& scores,
-                          cudaStream_t stream) const {
-  launchScoring({list_, scores, rowScales_, settings_.activation, settings_.scoreTest,
-                 settings_.scoreThreshold, head_.decoding.filtersSize(), false},
-                decoder, head_.images, stream);
 }
 
 }  // namespace onnx2trt_plugins

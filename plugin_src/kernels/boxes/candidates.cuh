@@ -14,7 +14,10 @@ struct Pair {
   unsigned row;
   unsigned label;
 
-  __device__ bool exists() const { return row != kNoCandidate; }
+  __device__ static Pair of(unsigned number, const Divisor<uint32_t>& classes) {
+    const unsigned row = classes.divide(number);
+    return {row, number - row * classes.value};
+  }
 };
 
 // The same number of positions for each image; some may be empty.
@@ -27,8 +30,9 @@ struct PairList {
   __device__ Pair at(size_t image, unsigned position, const Divisor<uint32_t>& classes) const {
     if (numbers && !ofRows) position = numbers[image * entries + position];
     if (position == kNoCandidate) return {kNoCandidate, 0};
-    const unsigned row = classes.divide(position);
-    return {numbers && ofRows ? numbers[image * entries + row] : row, position - row * classes.value};
+    Pair pair = Pair::of(position, classes);
+    if (numbers && ofRows) pair.row = numbers[image * entries + pair.row];
+    return pair;
   }
 };
 
@@ -43,17 +47,15 @@ __device__ inline float activate(float raw, Activation activation, RowScale scal
   return activation == Activation::kNone ? raw : expf(raw - scale.largest) * scale.inverseSum;
 }
 
-__device__ inline float larger(float a, float b) { return fmaxf(a, b); }
-
-// What scoreList writes for each position of a list.
+// What is written for each position of a list.
 struct ListScores {
   unsigned* ordinals = nullptr;  // kAbsent for a candidate that fails a test
   int* groups = nullptr;         // optional
   bool groupsAreLevels = false;
-  float* largestCoordinates = nullptr;  // optional; scoringBlocks(length) of them for each image
+  float* largestCoordinates = nullptr;  // optional; Shortlist::largestCoordinates() for each image
 };
 
-inline int scoringBlocks(int64_t length) { return std::clamp<int64_t>((length + 511) / 512, 1, 256); }
+struct Scoring;
 
 // Selects the list that a Shortlisting asks for. Constructing it only lays out the workspace.
 class Shortlist {
@@ -61,9 +63,9 @@ class Shortlist {
   Shortlist(Workspace& workspace, const Head& head, const Shortlisting& settings);
 
   const PairList& list() const { return list_; }
-  void select(const Decoder& decoder, cudaStream_t stream) const;
-  // Applies the activation and both tests to the selected list.
-  void scoreList(const Decoder& decoder, const ListScores& scores, cudaStream_t stream) const;
+  int64_t largestCoordinates() const;
+  // With `scores`, also applies the activation and both tests to the selected list.
+  void select(const Decoder& decoder, const ListScores& scores, cudaStream_t stream) const;
 
  private:
   struct Stage {
@@ -77,8 +79,10 @@ class Shortlist {
   int64_t entries(const Level& level) const;
   bool ranksInputs() const;
   Scores levelInput(const Level& level) const;
-  void selectPerLevel(cudaStream_t stream) const;
-  void selectMerged(cudaStream_t stream) const;
+  bool scoresAsItSelects() const { return settings_.selects() && !settings_.wholeRows; }
+  void rankEntries(const Decoder& decoder, cudaStream_t stream) const;
+  void selectPerLevel(const Decoder& decoder, const Scoring& scoring, cudaStream_t stream) const;
+  void selectMerged(const Decoder& decoder, const Scoring& scoring, cudaStream_t stream) const;
 
   const Head& head_;
   const Shortlisting& settings_;

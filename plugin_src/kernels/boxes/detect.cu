@@ -16,7 +16,7 @@ struct SuppressImages {
   bool filtered;
   unsigned limit, groupLimit;
   const float* largestCoordinates;
-  int largestCoordinatesEach;
+  unsigned largestCoordinatesEach;
   PairList list;
   GroupedNms nms;
   Detections out;
@@ -66,10 +66,10 @@ struct SuppressImages {
   __device__ float groupStep(size_t image) const {
     if (!largestCoordinates) return nms.groupStep;
     float largest = -INFINITY;
-#pragma unroll 8
-    for (int i = laneIndex(); i < largestCoordinatesEach; i += 32)
+#pragma unroll 5
+    for (unsigned i = threadIdx.x; i < largestCoordinatesEach; i += blockDim.x)
       largest = fmaxf(largest, largestCoordinates[image * largestCoordinatesEach + i]);
-    return acrossLanes(largest, 32, larger) + 1;
+    return blockLargest(largest) + 1;
   }
 
   __device__ Segment segment(size_t image) const {
@@ -91,7 +91,7 @@ class Detector {
     if (readsInputs()) return;
     scores_.ordinals = workspace.take<unsigned>(head.images * length);
     if (measuresStep())
-      scores_.largestCoordinates = workspace.take<float>(head.images * scoringBlocks(length));
+      scores_.largestCoordinates = workspace.take<float>(head.images * shortlist_.largestCoordinates());
     if (separate() && shortlisting.selects() && !shortlisting.wholeRows) {
       require(groups() * length <= UINT32_MAX, groups(), " groups of ", length,
               " selected candidates are too many; their product is limited to 2^32 - 1");
@@ -103,8 +103,7 @@ class Detector {
   void run(const Detections& out, cudaStream_t stream) const {
     const Decoder decoder(head_);
     const PairList& list = shortlist_.list();
-    shortlist_.select(decoder, stream);
-    if (!readsInputs()) shortlist_.scoreList(decoder, scores_, stream);
+    shortlist_.select(decoder, scores_, stream);
     const unsigned groupLimit = separate() && nms_.maxPerGroup ? nms_.maxPerGroup : limit();
     const SuppressImages job{scratch_,
                              head_.images,
@@ -115,7 +114,7 @@ class Detector {
                              unsigned(limit()),
                              groupLimit,
                              scores_.largestCoordinates,
-                             scoringBlocks(list.length),
+                             unsigned(shortlist_.largestCoordinates()),
                              list,
                              nms_,
                              out,

@@ -45,19 +45,21 @@ struct CandidateList {
 struct NmsScratch {
   static constexpr int64_t kLargestChunk = 32 * kMaxThreads;
   static constexpr int64_t kPoolCandidates = 3 << 18;
-  static constexpr int64_t kPoolOverlapWords = 2 << 20;
+  static constexpr int64_t kPoolOverlapQuads = 1 << 19;
 
   TeamBoard* boards;
   Key64* unsorted;
   CandidateList chunk;
   Details* details;
   unsigned* dead;  // a bit for each of the chunk
-  unsigned* overlaps;
+  uint4* overlaps;
   CandidateList kept;
   unsigned pool;
   unsigned keptEach;
   unsigned chunkEach;
   unsigned tileEach;
+
+  __host__ __device__ static int overlapQuads(int tile) { return (tile + 127) / 128 * tile; }
 
   // Never takes more for a smaller problem, as the workspace is sized for the largest shapes.
   static NmsScratch carve(Workspace& workspace, int64_t segments, int64_t length, int64_t limit) {
@@ -70,7 +72,7 @@ struct NmsScratch {
             CandidateList::carve(workspace, pool),
             workspace.take<Details>(pool),
             workspace.take<unsigned>(pool / 32),
-            workspace.take<unsigned>(std::min(teams * tile * tile / 32, kPoolOverlapWords)),
+            workspace.take<uint4>(std::min(teams * overlapQuads(tile), kPoolOverlapQuads)),
             CandidateList::carve(workspace, teams * kept),
             unsigned(pool),
             unsigned(kept),
@@ -184,7 +186,7 @@ class Suppression {
   __device__ unsigned findNextAlive() {
     TileMemory& tile = memory_.tile;
     const unsigned needed = min(segment_.limit - keptCount_, scratch_.tileEach);
-    const unsigned room = min(max(4 * needed, 64u * team_.blocks), scratch_.tileEach);
+    const unsigned room = min(max(4 * needed, 32u * team_.blocks), scratch_.tileEach);
     if (cursor_ == 0) {
       tile.place(threadIdx.x) = threadIdx.x;
       return cursor_ = min(room, chunkSize_);
@@ -209,37 +211,39 @@ class Suppression {
     const bool present = threadIdx.x < size;
     tile.set(threadIdx.x, present ? chunk().get(tile.place(threadIdx.x)) : Candidate{});
     __syncthreads();
-    unsigned* const overlaps = scratch_.overlaps + size_t{stride} * stride / 32 * team_.index;
+    uint4* const overlaps = scratch_.overlaps + NmsScratch::overlapQuads(stride) * team_.index;
     findOverlaps(team_, tile, size, segment_.iouTest, overlaps, stride);
     team_.sync();
 
-    bool keep = isKept(tile, size, overlaps, stride);
+    Verdict verdict = decide(tile, size, overlaps, stride);
     const Candidate candidate = tile.get(threadIdx.x);
-    if (segment_.groupLimit < segment_.limit) keep = fitsGroup(keep, candidate.group);
-    const Prefix prefix = blockPrefix(keep);
-    const unsigned count = min(prefix.total, segment_.limit - keptCount_);
-    if (keep && prefix.before < count) {
-      tile.set(prefix.before, candidate);
-      if (warpIndex() % team_.blocks == team_.rank) {
-        kept().set(keptCount_ + prefix.before, candidate);
-        segment_.keep(keptCount_ + prefix.before, details()[tile.place(threadIdx.x)]);
-      }
+    __syncthreads();
+    if (segment_.groupLimit < segment_.limit) verdict = limitGroups(verdict, candidate.group);
+    const unsigned count = min(verdict.prefix.total, segment_.limit - keptCount_);
+    const unsigned slot = verdict.prefix.before;
+    const bool keep = verdict.kept && slot < count;
+    if (keep) tile.set(slot, candidate);
+    __syncthreads();
+    if (keep && warpIndex() % team_.blocks == team_.rank) {
+      kept().set(keptCount_ + slot, candidate);
+      segment_.keep(keptCount_ + slot, details()[tile.place(threadIdx.x)]);
     }
     keptCount_ += count;
-    __syncthreads();
     return count;
   }
 
   // A box past its group's limit could only have suppressed others that are past it too.
-  __device__ bool fitsGroup(bool keep, int group) const {
-    const Prefix prefix = blockPrefix(keep);
-    if (keep) memory_.tile.groups[prefix.before] = group;
+  __device__ Verdict limitGroups(Verdict verdict, int group) const {
+    int* const groups = memory_.tile.groups;
+    if (verdict.kept) groups[verdict.prefix.before] = group;
     __syncthreads();
-    if (!keep) return false;
     unsigned earlier = 0;
-    for (unsigned place = 0; place < keptCount_; ++place) earlier += kept().groups[place] == group;
-    for (unsigned slot = 0; slot < prefix.before; ++slot) earlier += memory_.tile.groups[slot] == group;
-    return earlier < segment_.groupLimit;
+    if (verdict.kept) {
+      for (unsigned place = 0; place < keptCount_; ++place) earlier += kept().groups[place] == group;
+      for (unsigned slot = 0; slot < verdict.prefix.before; ++slot) earlier += groups[slot] == group;
+    }
+    const bool fits = verdict.kept && earlier < segment_.groupLimit;
+    return {fits, blockPrefix(fits)};
   }
 
   // Marks the candidates after the cursor that one of the tile's first `count` boxes suppresses.

@@ -16,7 +16,7 @@ struct TileMemory {
   Box boxes[kMaxThreads];
   int groups[kMaxThreads];
   unsigned places[kMaxThreads + kMaxThreads / 32];  // padded against bank conflicts
-  alignas(16) unsigned keptWords[2][32];
+  uint4 keptWords[2][8];
   unsigned counter;
 
   __device__ Candidate get(unsigned slot) const { return {boxes[slot], groups[slot]}; }
@@ -57,10 +57,10 @@ __device__ inline bool survives(const TileMemory& tile, unsigned count, unsigned
   return alive;
 }
 
-// For every candidate, the earlier ones that would suppress it: overlaps[word * stride + slot].
-// A warp takes eight candidates and one word, and four lanes share each candidate.
+// For every candidate, the earlier ones that would suppress it; four words are together, at
+// overlaps[word / 4 * stride + slot]. A warp takes eight candidates and one word, and four lanes share each candidate.
 __device__ inline void findOverlaps(const Team& team, const TileMemory& tile, unsigned size,
-                                    IouTest test, unsigned* overlaps, unsigned stride) {
+                                    IouTest test, uint4* overlaps, unsigned stride) {
   const unsigned words = wordsFor(size), quarter = laneIndex() % 4;
   for (unsigned item = team.warp(); item < 2 * words * (words + 1); item += team.warps()) {
     const unsigned square = item / 4;  // of the lower triangle
@@ -73,44 +73,58 @@ __device__ inline void findOverlaps(const Team& team, const TileMemory& tile, un
     for (int bit = 0; bit < 32; bit += 4)
       if (suppresses(candidate, tile.get(32 * word + bit + quarter), test)) found |= 1u << bit;
     found = acrossLanes(found << quarter, 4, [](unsigned a, unsigned b) { return a | b; });
-    if (quarter == 0) overlaps[word * stride + slot] = found & lowBits(slot - 32 * word);
+    // On the diagonal, the other lanes clear the words that follow.
+    if (quarter == word % 4 || (word == row && quarter > word % 4))
+      (&overlaps[word / 4 * stride + slot].x)[quarter] = quarter == word % 4 ? found & lowBits(slot - 32 * word) : 0;
   }
 }
+
+struct Verdict {
+  bool kept;
+  Prefix prefix;  // of the kept
+};
 
 // Whether greedy NMS keeps this thread's candidate: it does if no kept earlier one suppresses it.
 // That equation has one solution, which iteration reaches. Each round settles at least one more
 // warp, and real data takes a few rounds in all.
-__device__ inline bool isKept(TileMemory& tile, unsigned size, const unsigned* overlaps,
-                              unsigned stride) {
-  const int warp = warpIndex();
-  const bool present = threadIdx.x < size;
-  const unsigned* const own = overlaps + threadIdx.x;
-  const unsigned inWarp = present ? own[warp * stride] : 0;
-  unsigned earlier[32];
+__device__ inline Verdict decide(TileMemory& tile, unsigned size, const uint4* overlaps, unsigned stride) {
+  const int warp = warpIndex(), lastQuad = warp / 4;
+  const bool present = threadIdx.x < size, warpPresent = 32 * warp < size;
+  uint4 earlier[7], last{};
 #pragma unroll
-  for (int word = 0; word < 32; ++word)
-    earlier[word] = present && word < warp ? own[word * stride] : 0;
+  for (int quad = 0; quad < 7; ++quad)
+    earlier[quad] = present && quad < lastQuad ? overlaps[quad * stride + threadIdx.x] : uint4{};
+  if (present) last = overlaps[lastQuad * stride + threadIdx.x];
+  const auto takeIf = [](bool own, unsigned& word) {
+    const unsigned taken = own ? word : 0;
+    word ^= taken;
+    return taken;
+  };
+  const unsigned inWarp = takeIf(warp % 4 == 0, last.x) | takeIf(warp % 4 == 1, last.y) |
+                          takeIf(warp % 4 == 2, last.z) | takeIf(warp % 4 == 3, last.w);
+  const auto common = [](uint4 a, uint4 b) { return (a.x & b.x) | (a.y & b.y) | (a.z & b.z) | (a.w & b.w); };
 
   unsigned kept = __ballot_sync(kAllLanes, present);
   bool changed = true;
   for (int turn = 0;; turn ^= 1) {
-    if (laneIndex() == 0) tile.keptWords[turn][warp] = kept;
-    if (!__syncthreads_or(changed)) return kept >> laneIndex() & 1;
-    unsigned hits = 0;
-#pragma unroll
-    for (int word = 0; word < 32; word += 4) {
-      if (word >= warp) break;
-      const uint4 others = *reinterpret_cast<const uint4*>(&tile.keptWords[turn][word]);
-      hits |= (earlier[word] & others.x) | (earlier[word + 1] & others.y) |
-              (earlier[word + 2] & others.z) | (earlier[word + 3] & others.w);
+    unsigned* const words = &tile.keptWords[turn][0].x;
+    if (laneIndex() == 0) words[warp] = kept;
+    if (!__syncthreads_or(changed)) {
+      const Prefix warps = prefixOfWarp(laneIndex() < blockWarps() ? __popc(words[laneIndex()]) : 0);
+      return {bool(kept >> laneIndex() & 1), {warps.before + __popc(kept & lanesBelow()), warps.total}};
     }
-    const unsigned before = kept;
-    unsigned guess;
-    do {
-      guess = kept;
-      kept = __ballot_sync(kAllLanes, present && !hits && !(inWarp & guess));
-    } while (kept != guess);
-    changed = kept != before;
+    changed = false;
+    if (!warpPresent) continue;
+    unsigned hits = common(last, tile.keptWords[turn][lastQuad]);
+#pragma unroll
+    for (int quad = 0; quad < 7; ++quad)
+      if (quad < lastQuad) hits |= common(earlier[quad], tile.keptWords[turn][quad]);
+    while (true) {
+      const unsigned next = __ballot_sync(kAllLanes, present && !(hits | (inWarp & kept)));
+      if (next == kept) break;
+      kept = next;
+      changed = true;
+    }
   }
 }
 

@@ -74,7 +74,7 @@ struct TieOrder {
   }
 };
 
-// A Source (see quads.cuh).
+// A Source (see source.cuh).
 struct Scores {
   using Ordinal = unsigned;
   using Key = Key64;
@@ -97,7 +97,8 @@ struct Scores {
 
   __device__ bool isHalf() const { return encoding == Encoding::kHalf; }
 
-  __device__ void toOrdinals(Ordinal (&values)[4]) const {
+  template <int N>
+  __device__ void toOrdinals(Ordinal (&values)[N]) const {
     if (encoding == Encoding::kOrdinal) return;
 #pragma unroll
     for (Ordinal& bits : values) bits = ordinalOf(__uint_as_float(bits));

@@ -39,7 +39,7 @@ void topKDecode(const Head& head, const Shortlisting& shortlisting, float* score
   Workspace workspace(memory);
   const Shortlist shortlist(workspace, head, shortlisting);
   const Decoder decoder(head);
-  shortlist.select(decoder, stream);
+  shortlist.select(decoder, {}, stream);
   const size_t total = head.images * shortlisting.perLevel;
   decodeList<<<(total - 1) / kThreads + 1, kThreads, 0, stream>>>(
       scores, boxes, total, shortlisting.perLevel, shortlist.list(), shortlisting.activation, decoder);

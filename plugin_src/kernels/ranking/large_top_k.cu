@@ -7,7 +7,7 @@
 namespace onnx2trt_plugins {
 namespace {
 
-// A Source (see quads.cuh). Bits is as wide as the widest element that it reads.
+// A Source (see source.cuh). Bits is as wide as the widest element that it reads.
 template <class Bits>
 struct Row {
   using Ordinal = Bits;
@@ -23,7 +23,8 @@ struct Row {
   __device__ bool isHalf() const { return sizeof(Bits) == 4 && element == TopKElement::kFloat16; }
   __device__ unsigned index(unsigned position) const { return position; }
 
-  __device__ void toOrdinals(Bits (&values)[4]) const {
+  template <int N>
+  __device__ void toOrdinals(Bits (&values)[N]) const {
     const bool isFloat = sizeof(Bits) == 4 && element != TopKElement::kInt32;
 #pragma unroll
     for (Bits& bits : values) bits = (isFloat ? ordinalOf(__uint_as_float(bits)) : bits ^ kSign) ^ inversion;

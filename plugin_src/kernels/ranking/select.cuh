@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/ranking/keys.cuh"
-#include "kernels/ranking/quads.cuh"
+#include "kernels/ranking/source.cuh"
 #include "kernels/ranking/team.cuh"
 
 namespace onnx2trt_plugins {
@@ -56,38 +56,56 @@ struct Pass {
 };
 
 // This block's share of a pass. Calls gather(key) until that returns false.
+//
+// Most elements are dealt with by their ordinals, in a few instructions. Those that need a key
+// are noted in a mask and read again, so that the longer code exists only once.
 template <class Source, class Key, class Gather>
 __device__ void scan(const Team& team, const Source& source, const Pass<Key>& pass, unsigned* bins,
                      Gather gather) {
   using Ordinal = typename Source::Ordinal;
+  constexpr int kBatch = 16 / sizeof(Ordinal), kLeftOverBit = 4 * kBatch;
   const KeyFormat<Key> format = source.format;
   const Ordinal highest = format.ordinal(pass.range.high);
   const Ordinal span = highest - Ordinal(format.ordinal(pass.range.low));
-  const int shift = pass.shift(format);
+  const int shift = pass.shift(format), ordinalShift = shift - format.indexBits;
   const bool countsOrdinals = pass.counts && pass.byOrdinal(format);
   const bool countsKeys = pass.counts && !countsOrdinals;
   bool gathers = pass.gathers;
-  QuadReader<Source>(source).forEach(
-      32 * team.warp() + laneIndex(), team.threads(),
-      [&](unsigned first, unsigned inside, const Ordinal (&ordinals)[4]) {
+
+  const Quads<Source> quads(source);
+  const unsigned self = 32 * team.warp() + laneIndex(), step = team.threads();
+  bool hasLeftOver = step - 1 - self < quads.leftOver();
+  for (unsigned first = self; first < quads.count() || hasLeftOver; first += kBatch * step) {
+    typename Quads<Source>::Quad batch[kBatch];
+    quads.load(first, step, batch);
+    unsigned inside = 0;
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-          if (highest - ordinals[i] > span) inside &= ~(1u << i);
-        if (!inside) return;
-        if (countsOrdinals) {
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i * step >= quads.count()) break;
+      const auto quad = quads.ordinals(batch[i]);
 #pragma unroll
-          for (int i = 0; i < 4; ++i)
-            if (inside >> i & 1) atomicAdd(bins + ((highest - ordinals[i]) >> (shift - format.indexBits)), 1);
-        }
-        for (; inside && (gathers || countsKeys); inside &= inside - 1) {
-          const int i = __ffs(inside) - 1;
-          const Ordinal ordinal = i == 0 ? ordinals[0] : i == 1 ? ordinals[1] : i == 2 ? ordinals[2] : ordinals[3];
-          const Key key = format.key(ordinal, source.index(first + i));
-          if (!pass.range.contains(key)) continue;
-          if (countsKeys) atomicAdd(bins + unsigned((pass.range.high - key) >> shift), 1);
-          if (gathers) gathers = gather(key);
-        }
-      });
+      for (int k = 0; k < 4; ++k) {
+        const Ordinal distance = highest - quad.values[k];
+        if (distance <= span) inside |= 1u << (4 * i + k);
+        if (distance <= span && countsOrdinals) atomicAdd(bins + (distance >> ordinalShift), 1);
+      }
+    }
+    if (!gathers && !countsKeys) inside = 0;
+    if (hasLeftOver) inside |= 1u << kLeftOverBit;
+    hasLeftOver = false;
+    for (; inside; inside &= inside - 1) {
+      const unsigned bit = __ffs(inside) - 1;
+      const unsigned position = bit == kLeftOverBit ? quads.leftOverPosition(step - 1 - self)
+                                                    : quads.position(first + bit / 4 * step) + bit % 4;
+      Ordinal ordinal[1];
+      readOrdinals(source, position, 0, ordinal);
+      const Key key = format.key(ordinal[0], source.index(position));
+      if (!pass.range.contains(key)) continue;
+      if (bit == kLeftOverBit ? pass.counts : countsKeys)
+        atomicAdd(bins + unsigned((pass.range.high - key) >> shift), 1);
+      if (gathers) gathers = gather(key);
+    }
+  }
 }
 
 // Moves the block's staged keys to the team's list, with one global atomic.

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernels/ranking/keys.cuh"
-#include "kernels/ranking/quads.cuh"
+#include "kernels/ranking/source.cuh"
 #include "kernels/ranking/team.cuh"
 
 namespace onnx2trt_plugins {
@@ -135,12 +135,10 @@ __device__ void sortByMerging(Team& team, SortMemory<Key>& memory, Key* keys, Ke
     const bool present = threadIdx.x < run && position < count;
     // Padding with the lowest key is right even if a real key equals it.
     const Key key = sortRun(memory, present ? keys[position] : 0, run);
-    if (!present) continue;
-    if (run >= count) emit(position, key);
-    else keys[position] = key;
+    if (present) keys[position] = key;
   }
 
-  while (run < count) {
+  while (true) {
     team.sync();
     const unsigned runs = (count - 1) / run + 1;
     // Merging all at once searches more but waits less; it pays while threads are idle.
@@ -222,16 +220,16 @@ __device__ unsigned sortInBlocks(const Team& team, SortMemory<Key>& memory, unsi
 // Puts the keys of a segment that passes sortsInBlocks where sortKeys takes them from.
 template <class Source, class Key>
 __device__ void stageKeys(SortMemory<Key>& memory, const Source& source, Range<Key> range) {
-  QuadReader<Source>(source).forEach(
-      threadIdx.x, blockDim.x,
-      [&](unsigned first, unsigned exists, const typename Source::Ordinal (&ordinals)[4]) {
+  if (threadIdx.x >= source.length) return;
+  typename Source::Ordinal ordinals[SortMemory<Key>::kKeysEach];
+  readOrdinals(source, threadIdx.x, blockDim.x, ordinals);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          if (!(exists >> i & 1)) continue;
-          const Key key = source.format.key(ordinals[i], source.index(first + i));
-          memory.keys[first + i] = range.contains(key) ? key : 0;
-        }
-      });
+  for (int i = 0; i < SortMemory<Key>::kKeysEach; ++i) {
+    const unsigned position = threadIdx.x + i * blockDim.x;
+    if (position >= source.length) break;
+    const Key key = source.format.key(ordinals[i], source.index(position));
+    memory.keys[position] = range.contains(key) ? key : 0;
+  }
 }
 
 // Calls emit(place, key) once for each key, somewhere in the team, and returns their number.

@@ -12,10 +12,10 @@
 #include <utility>
 
 #include "base/error.h"
+#include "kernels/warp.cuh"
 
 namespace onnx2trt_plugins {
 
-constexpr unsigned kAllLanes = 0xffffffffu;
 constexpr int kMaxThreads = 1024;
 constexpr int kMaxTeams = 1024;
 constexpr int kMaxCooperatingBlocks = 256;
@@ -94,7 +94,7 @@ class Team {
   const int rank;  // of this block
 
   // The board arrives dirty, so it is cleared here, and the first barrier is one of the whole
-  // grid, which needs no board. Every thread of the grid must construct its Team.
+  // grid, which needs no board. So if one team calls sync() or startWhile(), all must.
   __device__ explicit Team(const TeamPlan& plan)
       : index(blockIdx.x / plan.blocks),
         blocks(plan.blocks),
@@ -103,10 +103,6 @@ class Team {
     if (alone()) return;
     if (thread() == 0) board_->arrivals = 0;
     clear(board_->tallies[0]);
-  }
-
-  __device__ ~Team() {
-    if (!alone() && !started_) cooperative_groups::this_grid().sync();
   }
 
   __device__ bool alone() const { return blocks == 1; }
@@ -176,21 +172,17 @@ struct Prefix {
   unsigned total;
 };
 
-__device__ inline unsigned warpInclusiveSum(unsigned value) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const unsigned other = __shfl_up_sync(kAllLanes, value, distance);
-    if (laneIndex() >= distance) value += other;
-  }
-  return value;
-}
-
 // Combines the values of each `lanes` neighbouring lanes, a power of two.
 template <class T, class Combine>
 __device__ T acrossLanes(T value, int lanes, Combine combine) {
   for (int distance = lanes / 2; distance > 0; distance /= 2)
     value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
   return value;
+}
+
+// From the sum of each warp, which lane n holds for warp n.
+__device__ inline Prefix prefixOfWarp(unsigned ofWarp) {
+  return {warpSum(laneIndex() < warpIndex() ? ofWarp : 0), warpSum(ofWarp)};
 }
 
 // The sum of `value` over the block's earlier threads, and over all. Also a block barrier.
@@ -200,10 +192,19 @@ __device__ inline Prefix blockPrefix(unsigned value) {
   __syncthreads();
   if (laneIndex() == 31) warpSums[warpIndex()] = inWarp;
   __syncthreads();
-  const unsigned ofWarp = laneIndex() < blockWarps() ? warpSums[laneIndex()] : 0;
-  const unsigned upToWarp = warpInclusiveSum(ofWarp);
-  return {__shfl_sync(kAllLanes, upToWarp - ofWarp, warpIndex()) + inWarp - value,
-          __shfl_sync(kAllLanes, upToWarp, 31)};
+  const Prefix warps = prefixOfWarp(laneIndex() < blockWarps() ? warpSums[laneIndex()] : 0);
+  return {warps.before + inWarp - value, warps.total};
+}
+
+__device__ inline float larger(float a, float b) { return fmaxf(a, b); }
+
+// The largest `value` of the block, leaving out NaN. A barrier must separate any two calls.
+__device__ inline float blockLargest(float value) {
+  __shared__ float ofWarp[32];
+  value = acrossLanes(value, 32, larger);
+  if (laneIndex() == 0) ofWarp[warpIndex()] = value;
+  __syncthreads();
+  return acrossLanes(ofWarp[laneIndex() & (blockWarps() - 1)], 32, larger);
 }
 
 }  // namespace onnx2trt_plugins

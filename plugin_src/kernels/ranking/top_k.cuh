@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kMaxThreads)
                                      capacity, segment.filtered, keys};
     unsigned count = segment.source.length;
     const bool whole = sortsInBlocks<Key>(team, count);
-    if (whole) stageKeys(sortMemory, segment.source, request.range);
+    if (whole) team.startWhile([&] { stageKeys(sortMemory, segment.source, request.range); });
     else count = gatherBest(team, selectMemory, segment.source, request).count;
     count = sortKeys(team, sortMemory, whole ? nullptr : keys, keys + capacity, count,
                      [&](unsigned place, Key key) {

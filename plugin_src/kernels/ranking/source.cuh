@@ -1,0 +1,89 @@
+// Reads the ordinals of a Source: a segment that selection and sorting can work on. It has
+//   the types Ordinal and Key, `length`, and `KeyFormat<Key> format`;
+//   `data` and isHalf(): the elements are as wide as an Ordinal, or else are fp16;
+//   toOrdinals(Ordinal (&)[N]), which gets their bits, fp16 widened to fp32;
+//   index(position), the number by which an element breaks ties.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+namespace onnx2trt_plugins {
+
+__device__ inline unsigned widenedBits(unsigned half) {
+  return __float_as_uint(__half2float(__ushort_as_half(half)));
+}
+
+// Those at first, first + step, and so on. Past the end, the last element repeats.
+template <class Source, int N>
+__device__ void readOrdinals(const Source& source, unsigned first, unsigned step,
+                             typename Source::Ordinal (&ordinals)[N]) {
+  const auto load = [&](const auto* elements) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) ordinals[i] = elements[min(first + i * step, source.length - 1)];
+  };
+  if (source.isHalf()) {
+    load(static_cast<const uint16_t*>(source.data));
+#pragma unroll
+    for (auto& bits : ordinals) bits = widenedBits(bits);
+  } else {
+    load(static_cast<const typename Source::Ordinal*>(source.data));
+  }
+  source.toOrdinals(ordinals);
+}
+
+// The aligned groups of four elements, which leave up to three at each end of the segment.
+template <class Source>
+class Quads {
+ public:
+  using Ordinal = typename Source::Ordinal;
+
+  struct alignas(16) Quad {
+    Ordinal values[4];
+  };
+
+  __device__ explicit Quads(const Source& source) : source_(source) {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(source.data);
+    head_ = min(unsigned(-(source.isHalf() ? address / 2 : address / sizeof(Ordinal)) % 4), source.length);
+  }
+
+  __device__ unsigned count() const { return (source_.length - head_) / 4; }
+  __device__ unsigned position(unsigned quad) const { return head_ + 4 * quad; }
+  __device__ unsigned leftOver() const { return source_.length - 4 * count(); }
+  __device__ unsigned leftOverPosition(unsigned number) const {
+    return number < head_ ? number : number + 4 * count();
+  }
+
+  // Loading is apart from converting, so that several loads can be in flight.
+  template <int N>
+  __device__ void load(unsigned first, unsigned step, Quad (&quads)[N]) const {
+    if (source_.isHalf()) {
+      const auto* const all = reinterpret_cast<const uint2*>(static_cast<const uint16_t*>(source_.data) + head_);
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const uint2 pairs = first + i * step < count() ? all[first + i * step] : uint2{};
+        quads[i] = {pairs.x, pairs.y};
+      }
+    } else {
+      const auto* const all = reinterpret_cast<const Quad*>(static_cast<const Ordinal*>(source_.data) + head_);
+#pragma unroll
+      for (int i = 0; i < N; ++i) quads[i] = first + i * step < count() ? all[first + i * step] : Quad{};
+    }
+  }
+
+  __device__ Quad ordinals(Quad quad) const {
+    if (source_.isHalf()) {
+      const unsigned low = quad.values[0], high = quad.values[1];
+      quad = {widenedBits(low), widenedBits(low >> 16), widenedBits(high), widenedBits(high >> 16)};
+    }
+    source_.toOrdinals(quad.values);
+    return quad;
+  }
+
+ private:
+  const Source& source_;
+  unsigned head_;
+};
+
+}  // namespace onnx2trt_plugins
