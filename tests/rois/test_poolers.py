@@ -126,6 +126,14 @@ def test_a_pooler_becomes_one_node(name):
     check(result)
 
 
+@pytest.mark.parametrize(("clip", "levels"), [("f0, f1", 2), ("f1, f1", 1)])
+def test_levels_that_take_no_box_are_left_out(clip, levels):
+    result = rewrite(pooler(("Clip(whole, f0, f2)", f"Clip(whole, {clip})")))
+    assert len(result.only("PyramidRoiAlign").attrs["spatial_scales"]) == levels
+    assert not result.size_tensors
+    check(result)
+
+
 def test_the_strictness_of_a_threshold_is_kept():
     node = rewrite(pooler(*SPELLINGS["comparisons"])).only("PyramidRoiAlign")
     assert node.attrs["min_areas"][1:] == [np.nextafter(np.float32(1600), np.inf), 6400]

@@ -36,6 +36,8 @@ class Test:
     area: Tensor
     skipped: int
     """Constant entries in front: mmdeploy gives every level dummy boxes, so none is empty."""
+    level: Tensor | None = None
+    """What is compared, where the test is for equality."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,8 @@ def read_test(facts: Facts, mask: Tensor) -> Test:
         node = node if g.is_standard(node, *_ORDERED) else None
     if node is None or not g.is_standard(node, "Equal", *_ORDERED):
         raise Declined(f"the mask {mask.name!r} is not a test of the boxes' level")
-    return Test(mask, *_area_behind(facts, _operand(facts, node)))
+    operand = _operand(facts, node)
+    return Test(mask, *_area_behind(facts, operand), operand if node.op == "Equal" else None)
 
 
 def _operand(facts: Facts, node: Node) -> Tensor:
@@ -135,8 +138,11 @@ def _table_behind(facts: Facts, corner: Tensor) -> Tensor:
     return table
 
 
-def least_areas(edit: Edit, tests: Sequence[Test]) -> list[float]:
-    """The least area that passes each test. The ranges must adjoin, and reach to infinity."""
+def least_areas(edit: Edit, tests: Sequence[Test]) -> dict[int, float]:
+    """The least area that passes each test, ascending. The ranges must adjoin up to infinity.
+
+    A level that no box reaches is left out: torchvision makes one where two maps share a stride.
+    """
     area = tests[0].area
     if edit.dtype(area) != np.float32:
         raise Declined(
@@ -151,20 +157,27 @@ def least_areas(edit: Edit, tests: Sequence[Test]) -> list[float]:
 
     try:
         session = Session(edit.cut([area], [test.mask for test in tests]))
-        ranges = [_range(passed, level) for level in range(len(tests))]
+        found = [(_range(passed, index), index) for index in range(len(tests))]
     except RunError as error:
         raise Declined(f"the level formula cannot be run: {error}") from error
-    starts, ends = zip(*sorted(ranges), strict=True)
+    ranges = sorted((*bounds, index) for bounds, index in found if bounds)
+    # Tests of one number for equality exclude each other, so the rest leave no room for it.
+    exclusive = all(test.level is not None and test.level is tests[0].level for test in tests)
+    if not ranges or (len(ranges) < len(tests) and not exclusive):
+        raise Declined("a level does not take one range of areas")
+    starts, ends, _ = zip(*ranges, strict=True)
     if [*starts[1:], _INFINITY] != [min(end + 1, _INFINITY) for end in ends]:
         raise Declined("the levels' ranges of area overlap or leave a gap")
-    return [float(_floats(np.array(start))) for start, _ in ranges]
+    return {index: float(_floats(np.array(start))) for start, _, index in ranges}
 
 
-def _range(passed: Callable[[np.ndarray], np.ndarray], level: int) -> tuple[int, int]:
+def _range(passed: Callable[[np.ndarray], np.ndarray], level: int) -> tuple[int, int] | None:
     """The bits of the first and last float that pass."""
     grid = np.arange(-_INFINITY, _INFINITY + 1, 2**20)
     (inside,) = np.nonzero(passed(grid)[level])
-    if not inside.size or np.ptp(inside) >= inside.size:
+    if not inside.size:
+        return None
+    if np.ptp(inside) >= inside.size:
         raise Declined("a level does not take one range of areas")
 
     def edge(index: int, outward: int) -> int:

@@ -117,8 +117,8 @@ def _replace_pooler(edit: Edit, aligns: Sequence[Node], tests: Sequence[levels.T
         raise Declined("the levels are not chosen by one area")
     area = levels.read_area(facts, tests[0].area)
     least = levels.least_areas(edit, tests)
-    ordered = [aligns[index] for index in np.argsort(least)]
-    op = _pyramid(ordered, sorted(least), area.offset)
+    ordered = [aligns[index] for index in least]
+    op = _pyramid(ordered, list(least.values()), area.offset)
     maps = [node.inputs[0] for node in ordered]
     old = pooler.merged_result(facts, aligns)
 
@@ -131,10 +131,13 @@ def _replace_pooler(edit: Edit, aligns: Sequence[Node], tests: Sequence[levels.T
         images = edit.cast(column, np.int32)
     new = _pool(edit, op, [boxes, *maps], images)
 
-    data = [*area.boxes, *maps] + [batch] * (batch is not None)
+    data = [*area.boxes, *(node.inputs[0] for node in aligns)] + [batch] * (batch is not None)
     pooler.account(facts, Region(facts, data, [old]), area, tests)
     region = Region(facts, data, [old, new])
-    cases, compare = _cases_of_pooler(region, op, area.boxes), _tolerance(edit.dtype(maps[0]))
+    cases, compare = (
+        _cases_of_pooler(region, op, area.boxes, len(aligns)),
+        _tolerance(edit.dtype(maps[0])),
+    )
     edit.replace([old], [new], inputs=region.inputs, cases=cases, compare=compare)
 
 
@@ -146,7 +149,7 @@ def _pyramid(aligns: Sequence[Node], areas: Sequence[float], offset: float) -> P
     if len(ops) > MAX_LEVELS:
         raise Declined(f"the pooler has {len(ops)} levels, and the limit is {MAX_LEVELS}")
     reach = [math.sqrt(max(area, 0)) * abs(s) for area, s in zip(areas[1:], scales, strict=False)]
-    if max(reach) > _LARGEST_PROOF_BOX:
+    if max(reach, default=0) > _LARGEST_PROOF_BOX:
         raise Declined(f"a level takes boxes of over {_LARGEST_PROOF_BOX} of its pixels a side")
     return dataclasses.replace(
         ops[0], spatial_scales=scales, min_areas=tuple(areas), area_offset=offset
@@ -154,7 +157,7 @@ def _pyramid(aligns: Sequence[Node], areas: Sequence[float], offset: float) -> P
 
 
 def _cases_of_pooler(
-    region: Region, op: PyramidRoiAlign, tables: Sequence[Tensor]
+    region: Region, op: PyramidRoiAlign, tables: Sequence[Tensor], maps: int
 ) -> Iterator[Case]:
     """Small maps and, unless the nodes hold the model's own numbers, few boxes and channels."""
     rng, facts = np.random.default_rng(0), region.facts
@@ -165,7 +168,7 @@ def _cases_of_pooler(
         rois = np.concatenate([images, np.resize(boxes, (sum(rows), 4))], 1)
         parts = zip(np.split(rois, np.cumsum(rows)[:-1]), tables, strict=True)
         arrays = [part[:, -size_of(facts, table, 1, 4) :] for part, table in parts]
-        for level in range(len(op.spatial_scales)):
+        for level in range(maps):
             arrays.append(rng.standard_normal((2, channels, 8 + level, 11), np.float32))
         if len(arrays) < len(region.data):
             arrays.append(images if facts[region.data[-1]].rank == 2 else images[:, 0])
@@ -181,8 +184,9 @@ def _cases_of_pooler(
 
 
 def _boxes_at_boundaries(op: PyramidRoiAlign, rng: np.random.Generator) -> np.ndarray:
-    """At each level's least area and the float below; of other shapes nearby; and an empty box."""
-    offset, boxes = np.float32(op.area_offset), [np.zeros(4)]
+    """At each level's least area and the float below; of other shapes nearby; and two small."""
+    offset, boxes = np.float32(op.area_offset), [np.zeros(4), np.array([0.3, 0.6, 5.2, 3.7])]
+    boxes[1] /= op.spatial_scales[0] or 1.0
     for least in np.array([area for area in op.min_areas if area > 1e-6], np.float32):
         side = np.float32(2 ** round(math.log2(least) / 2))  # multiplies exactly
         for area in (least, np.nextafter(least, np.float32(0))):
