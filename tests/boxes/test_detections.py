@@ -3,15 +3,17 @@
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from onnx2trt_plugins.model.runtime import Session
 from onnx2trt_plugins.ops import BoxDetections
-from onnx2trt_plugins.rewrite.rules import box_detections
+from onnx2trt_plugins.rewrite.rules import RULES, box_detections
 from tests.boxes.detection_graphs import HEADS, build, feeds, profiles
 from tests.boxes.proposal_graphs import flipped
-from tests.boxes.rewriting import attributes, ops, rewritten
+from tests.boxes.rewriting import attributes, ops, rewritten, run
 from tests.boxes.test_mutations import same
+from tests.boxes.test_small_rules import parse
 
 ALL = tuple(HEADS)
 ROWS = ("mmdet", "mmdet retinanet")
@@ -152,3 +154,31 @@ def test_the_proof_alone_stops_a_misread_attribute(name, wrong, monkeypatch):
     result, (finding,) = rewritten(build(head), box_detections.apply, profiles=profiles(head))
     assert finding.action == "declined" and finding.reason.startswith("the proof failed")
     assert "BoxDetections" not in ops(result)
+
+
+def test_images_that_share_a_head_need_no_size_tensor():
+    """Proposals of two images, joined and sliced apart again, as torchvision does."""
+    model = parse("""(float[n] a, float[m] b) => (float[k] first, float[j] second)
+        <float half = {0.5}, int64[1] zero = {0}> {
+        in_a = Greater(a, half)  at_a = NonZero(in_a)  rows_a = Squeeze(at_a, zero)
+        in_b = Greater(b, half)  at_b = NonZero(in_b)  rows_b = Squeeze(at_b, zero)
+        from_a = Gather(a, rows_a)  from_b = Gather(b, rows_b)
+        joined = Concat<axis = 0>(from_a, from_b)  head = Neg(joined)
+        middle = Shape(from_a)  end = Shape(joined)
+        first = Slice(head, zero, middle, zero)  second = Slice(head, middle, end, zero)
+    }""")
+    result, _ = rewritten(model, *RULES, static_outputs=True)
+    for a, b in (([0.9, 0.1, 0.7], [0.2, 0.8]), ([0.1], [0.6, 0.7]), ([0.6], [0.1])):
+        inputs = {"a": np.float32(a), "b": np.float32(b)}
+        padded = run(result, inputs)
+        assert same(
+            run(model, inputs), [x[: n[0]] for x, n in zip(padded, padded[2:], strict=False)]
+        )
+
+
+def test_a_detector_of_one_class_is_no_proposal_stage(monkeypatch):
+    monkeypatch.setattr("tests.boxes.detection_graphs.COLUMNS", 1)
+    head = replace(HEADS["retinanet"], classes=1)
+    result, _ = rewritten(build(head), *RULES, profiles=profiles(head))
+    assert "BoxDetections" in ops(result)
+    assert same(run(build(head), feeds(head, 0)), run(result, feeds(head, 0)))

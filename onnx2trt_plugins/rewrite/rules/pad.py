@@ -72,6 +72,10 @@ def apply(ctx: Context) -> None:
         if "Pad" in ctx.options.keep:
             ctx.note("kept", "Pad", node, "--keep names it")
             continue
+        if g.producer(node.inputs[1]) and ctx.facts[node.inputs[1]].source == Source.CONSTANT:
+            # Only these constants are left unfolded, so that they follow a later `--set`.
+            ctx.note("kept", "Pad", node, "its amounts follow from the number of boxes kept")
+            continue
         with ctx.attempt("DynamicPad", node) as edit:
             pad = read(ctx, node)
             if not pad.places:
