@@ -66,7 +66,7 @@ def parse(trt: Any, path: Path) -> Parsed:
     start = len(session.messages)
     parsed = parser.parse_from_file(str(path))
     errors = [parser.get_error(index) for index in range(parser.num_errors)]
-    refusals = [Refusal(e.node_name(), e.node_operator(), _reason(e.desc())) for e in errors]
+    refusals = [Refusal(_label(e, path), e.node_operator(), _reason(e.desc())) for e in errors]
     if not parsed and not refusals:
         refusals = [Refusal("", "", session.brief(" ".join(session.errors(start))))]
     return Parsed(builder, network, parser, list(dict.fromkeys(refusals)))
@@ -99,7 +99,19 @@ def _create_network() -> tuple[Any, Any]:
         raise no_gpu_error(backend) from error
 
 
+def _label(error: Any, path: Path) -> str:
+    """A node without a name goes by that of its first output."""
+    if error.node_name() or not error.node_operator():
+        return str(error.node_name())
+    import onnx
+
+    nodes = onnx.load(path, load_external_data=False).graph.node[error.node() :][:1]
+    return next((n.output[0] for n in nodes if n.op_type == error.node_operator()), "")
+
+
 def _reason(description: str) -> str:
+    if description == "false":
+        return "it lacks this op"
     if "Plugin not found" in description:
         return "no such op or plugin; supply one with --plugin-lib and --map"
     if "not found in plugin registry" in description:

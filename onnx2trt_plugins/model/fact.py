@@ -101,6 +101,8 @@ class Symbols:
         """Dimensions that were given as a term."""
         self.sizes: set[str] = set()
         """Symbols that are never negative."""
+        self.minima: dict[str, tuple[Dim, ...]] = {}
+        """Symbols that are the lesser of two sizes."""
 
     def term(self, key: Hashable, source: Source) -> str:
         return self._symbols.setdefault(key, f"{'sscd'[source]}{len(self._symbols)}")
@@ -127,6 +129,30 @@ class Symbols:
         symbol = self.dim(("strided", size, stride), source_of([size]))
         self.windows[symbol] = size, stride
         return symbol
+
+    def is_size(self, dim: Dim) -> bool:
+        """Whether it is never negative, as `4 - min(n, 4)` is not."""
+        if isinstance(dim, int) or dim in self.sizes:
+            return isinstance(dim, str) or dim >= 0
+        lowering = [(a[0], c) for a, c in self.expand(dim).items() if c < 0 and len(a) == 1]
+        return any(
+            self.is_size(self.sum([dim, self.product([c, self.difference(limit, atom)])]))
+            for atom, c in lowering[:1]
+            for limit in self.minima.get(atom, ())
+        )
+
+    def least(self, a: Dim, b: Dim) -> Dim:
+        """The lesser of two sizes."""
+        for low, high in ((a, b), (b, a)):
+            if self.is_size(self.difference(high, low)):
+                return low
+        pair = tuple(sorted((a, b), key=str))
+        symbol = self.dim(("least", pair), source_of(pair))
+        self.minima[symbol] = pair
+        return symbol
+
+    def difference(self, a: Dim, b: Dim) -> Dim:
+        return self.sum([a, self.product([-1, b])])
 
     def expand(self, dim: Dim) -> Polynomial:
         if isinstance(dim, int):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,7 @@ from onnx2trt_plugins.model import shapes, terms
 from onnx2trt_plugins.model.evaluate import evaluate
 from onnx2trt_plugins.model.export import numpy_dtype
 from onnx2trt_plugins.model.fact import MAX_TERMS, Dim, Fact, Source, Symbols, known, source_of
-from onnx2trt_plugins.model.graph import Graph, Node, Tensor, producer, reads, subgraphs
+from onnx2trt_plugins.model.graph import Graph, Node, Tensor, all_nodes, producer, reads, subgraphs
 from onnx2trt_plugins.model.importing import SMALL, import_function
 from onnx2trt_plugins.model.model import Model
 from onnx2trt_plugins.model.runtime import RunError
@@ -52,6 +53,7 @@ class Facts:
         self._inputs = {tensor.name for tensor in model.graph.inputs}
         self._floor = Source.SHAPE if input_shapes else Source.CONSTANT
         self._call = ""
+        self._entered: set[str] = set()
 
     def __getitem__(self, tensor: Tensor) -> Fact:
         facts, stack = self._facts, [tensor]
@@ -76,7 +78,38 @@ class Facts:
         if tensor.name in self._inputs:
             dims = self.input_shapes.get(tensor.name, tensor.shape)
             return self._fact(tensor, (dtype, _numbers_only(dims)), Source.DATA, Source.SHAPE)
-        # A loop's carried values may change size from one pass to the next.
+        if tensor.name not in self._entered:
+            self._enter_loop(tensor)
+        return self._facts.get(tensor.name) or self._changing(tensor)
+
+    def _enter_loop(self, tensor: Tensor) -> None:
+        """A loop's inputs have the shapes they start with, if a pass gives those shapes back."""
+        loops = (
+            n for n in all_nodes(self.model.graph) if n.op in ("Loop", "Scan") and not n.domain
+        )
+        node = next((n for n in loops if any(t is tensor for t in n.attrs["body"].inputs)), None)
+        if node is None or any(node.attrs.get("scan_input_axes", ())):
+            return
+        body, skipped = node.attrs["body"], 2 * (node.op == "Loop")
+        self._entered.update(t.name for t in body.inputs)
+        carried = len(node.inputs) - node.attrs.get("num_scan_inputs", skipped)
+        assumed = {}
+        for i, inner in enumerate(body.inputs[skipped:]):
+            start = self[node.inputs[skipped + i]]
+            if start.shape is None:
+                return
+            typed = start.dtype, [*start.shape[i >= carried :]]
+            assumed[inner.name] = self._fact(inner, typed, Source.DATA, Source.COUNT)
+        trial = copy.copy(self)
+        trial._facts, trial._entered = self._facts | assumed, set(self._entered)
+        trial._call = f"{self._call}/{body.inputs[0].name}"
+        ends = zip(assumed.values(), body.outputs[skipped // 2 :][:carried], strict=False)
+        if all(trial[result].shape == fact.shape for fact, result in ends):
+            self._facts.update(assumed)
+
+    def _changing(self, tensor: Tensor) -> Fact:
+        """A value whose size may change from one pass of a loop to the next."""
+        dtype = numpy_dtype(tensor.dtype)
         unknown: shapes.Dims | None = None if tensor.shape is None else [None] * len(tensor.shape)
         return self._fact(tensor, (dtype, unknown), Source.DATA, Source.COUNT)
 
@@ -200,7 +233,7 @@ class Facts:
             pairs = zip(node.outputs, *branches, strict=True)
             return [self._either(t, self[a], self[b], inputs[0].source) for t, a, b in pairs]
         if node.op != "Loop":
-            return [self._leaf(tensor) for tensor in node.outputs]
+            return [self._changing(tensor) for tensor in node.outputs]
         results = [self[tensor] for tensor in node.attrs["body"].outputs[1:]]
         carried = len(node.inputs) - 2
         facts = []
@@ -210,9 +243,21 @@ class Facts:
                     self._either(tensor, self[node.inputs[2 + index]], result, Source.DATA)
                 )
             else:
-                dims = None if result.shape is None else [None, *result.shape]
+                dims = None if result.shape is None else [self._passes(node), *result.shape]
                 facts.append(self._fact(tensor, (result.dtype, dims), Source.DATA, Source.COUNT))
         return facts
+
+    def _passes(self, loop: Node) -> Dim | None:
+        """How often a Loop runs, if its trip count alone decides that."""
+        body, (trips, start) = loop.attrs["body"], loop.inputs[:2]
+        going = body.outputs[0]
+        while (node := producer(going)) is not None and node.op == "Identity":
+            going = node.inputs[0]
+        conditions = [t for t in (start, going) if t.name and t is not body.inputs[1]]
+        if not trips.name or any(self[t].elements() != [1] for t in conditions):
+            return None
+        (count,) = self[trips].elements() or [-1]
+        return count if self.symbols.is_size(count) else None
 
     def _either(self, tensor: Tensor, a: Fact, b: Fact, choice: Source) -> Fact:
         dims: shapes.Dims | None = None

@@ -153,7 +153,11 @@ def _concat(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | 
     if len(shapes) < len(node.inputs) or any(len(shape) != data.rank for shape in shapes):
         return None
     dims: Dims = list(shapes[0])
-    dims[node.attrs["axis"]] = symbols.sum(shape[node.attrs["axis"]] for shape in shapes)
+    parts = [shape[node.attrs["axis"]] for shape in shapes]
+    # Rows and as many more as they lack add up to a size that no count decides.
+    filled = symbols.sum(symbols.terms.get(p, p) if isinstance(p, str) else p for p in parts)
+    settled = source_of([filled]) < source_of(parts) and symbols.is_size(filled)
+    dims[node.attrs["axis"]] = filled if settled else symbols.sum(parts)
     return dims
 
 
@@ -171,9 +175,10 @@ def _slice(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | N
             dims[axis] = len(range(size)[slice_of(size, start, end, step)])
         elif step == 1 and _drops_a_known_part(size, start, end, symbols):
             dims[axis] = symbols.sum([size, -int(start)])
-        elif (start, step) != (0, 1) or not (
-            end == size or (isinstance(end, int) and end >= _FOREVER)
-        ):
+        elif (start, step) == (0, 1) and symbols.is_size(end):
+            if isinstance(end, str) or end < _FOREVER:
+                dims[axis] = symbols.least(size, end)
+        else:
             dims[axis] = symbols.dim(
                 ("slice", size, start, end, step), source_of((size, start, end))
             )
@@ -230,6 +235,10 @@ def _along_axis(default: int, sized_by_input: bool) -> Callable[..., Dims | None
     return rule
 
 
+def _compress(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | None:
+    return _along_axis(0, False)(node, data, inputs, symbols) if "axis" in node.attrs else [None]
+
+
 def _range(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | None:
     counts = data.elements() == [0] and _elements(inputs[2]) == [1]
     return _sizes(inputs[1], symbols) if counts and data.dtype and data.dtype.kind == "i" else None
@@ -263,6 +272,7 @@ def _window(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | 
 _SHARPER: dict[str, Callable[[Node, Fact, Inputs, Symbols], Dims | None]] = {
     "ConstantOfShape": lambda node, data, inputs, symbols: _sizes(data, symbols),
     **dict.fromkeys(("Conv", "MaxPool", "AveragePool"), _window),
+    "Compress": _compress,
     "Concat": _concat,
     "Expand": _expand,
     "Flatten": _flatten,

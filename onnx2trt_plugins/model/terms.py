@@ -30,6 +30,8 @@ def propagate(
         if any(a is None for a in arrays) or any(f and f.known is None for f in inputs[moved:]):
             return None
         return evaluate(node, arrays + [f and f.value for f in inputs[moved:]], opset)  # type: ignore[misc]
+    if node.op == "ReduceMin" and not node.attrs.get("noop_with_empty_axes"):
+        return _least(node, _terms(inputs[0]), symbols)
     if node.op not in ELEMENTWISE and node.op not in ("Cast", "Mod"):
         return None
     operands = [array for fact in inputs if (array := _terms(fact)) is not None]
@@ -46,6 +48,13 @@ def propagate(
     return [np.asarray(np.frompyfunc(element, len(operands), 1)(*operands), object)]
 
 
+def _least(node: Node, pair: np.ndarray | None, symbols: Symbols) -> list[np.ndarray] | None:
+    """The lesser of two sizes, as tracing spells it."""
+    if pair is None or pair.shape != (2,) or not all(map(symbols.is_size, pair)):
+        return None
+    return [np.full([1] * node.attrs.get("keepdims", 1), symbols.least(*pair), object)]
+
+
 def _combine(node: Node, dims: tuple[Dim, ...], symbols: Symbols) -> Dim:
     op, first, last = node.op, dims[0], dims[-1]
     if op == "Where" and isinstance(first, int):
@@ -53,13 +62,15 @@ def _combine(node: Node, dims: tuple[Dim, ...], symbols: Symbols) -> Dim:
     if op == "Add":
         return symbols.sum(dims)
     if op == "Sub":
-        return symbols.sum([first, symbols.product([-1, last])])
+        return symbols.difference(first, last)
     if op == "Mul":
         return symbols.product(dims)
     if op == "Div" and (quotient := symbols.quotient(first, last)) is not None:
         return quotient
-    if op == "Min" and first in symbols.sizes and isinstance(last, int) and last >= 0:
-        return symbols.dim((op, *dims), source_of(dims)) if last else 0
+    if op == "Min" and len(dims) == 2 and all(map(symbols.is_size, dims)):
+        return symbols.least(first, last)
+    if op == "Max" and len(dims) == 2 and 0 in dims and all(map(symbols.is_size, dims)):
+        return first or last
     if op in ("Min", "Max") and len(set(dims)) == 1:
         return first
     if op == "Equal" and first == last:

@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.model.shapes import COUNTING, SHAPE_INPUTS
 from onnx2trt_plugins.rewrite.context import Context
+
+
+def prefer_native_for_shapes(ctx: Context, node: Node) -> None:
+    """Full TensorRT takes no shape from a plugin. TensorRT-RTX does, and has no other way."""
+    native = not any(node.op in backend.lacks for backend in ctx.backends)
+    if native and (user := shape_user(ctx, node.outputs[0])) is not None:
+        raise Declined(f"its indices decide the shape of {g.label(user)!r}, as no plugin's can")
 
 
 def shape_user(ctx: Context, tensor: Tensor) -> Node | None:

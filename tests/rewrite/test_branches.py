@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from onnx2trt_plugins.errors import ConversionError
+from onnx2trt_plugins.model.runtime import Session
 from tests.rewrite.graphs import normal, parse, profile, rewrite
 
 SQUEEZE = """m (float[n,c,w] x) => (float[?,?] y) {
@@ -57,6 +58,44 @@ def test_size_tensors_are_lifted_out_of_branches():
     assert [node.op_type for node in result.proto.graph.node].count("OrderedNonZero") == 2
     for c in (True, False):
         result.agrees(x=normal(8), c=np.array(c))
+
+
+def test_what_a_condition_protects_is_not_lifted_bare():
+    text = """m (float[n] x) => (int64[1,?] y) {
+        m = Greater(x, zero) i = NonZero(m) k = Size(i) some = Greater(k, nought)
+        y = If(some) <then_branch = a () => (p) { at = Gather<axis=1>(i, nought) v = Gather(x, at)
+                          above = Greater(x, v) p = NonZero(above) },
+                      else_branch = b () => (q) { q = Identity(fallback) }> }"""
+    result = rewrite(parse(text, zero=0.0, nought=0, fallback=[[7]]))
+    assert [node.op_type for node in result.proto.graph.node].count("OrderedNonZero") == 2
+    result.agrees(x=normal(9))
+    result.agrees(x=-np.ones(4, np.float32))
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_nested_branches_with_counts_both_run(static):
+    text = """m (float[n] x, bool c, bool d) => (int64[1,?] y) {
+        y = If(c) <then_branch = a () => (p) { p = If(d) <
+                       then_branch = e () => (r) { m = Greater(x, zero) r = NonZero(m) },
+                       else_branch = f () => (s) { s = NonZero(x) }> },
+                   else_branch = b () => (q) { m = Less(x, zero) q = NonZero(m) }> }"""
+    original = parse(text, zero=0.0)
+    result = rewrite(original, static_outputs=static)
+    assert result.ops["If"] == (not static) and bool(result.size_tensors) != static
+    for c, d in ((True, True), (True, False), (False, True)):
+        feeds = {"x": normal(8), "c": np.array(c), "d": np.array(d)}
+        (want,), (got, *count) = Session(original).run(feeds), result.run(**feeds)
+        np.testing.assert_array_equal(got[:, : count[0].item()] if static else got, want)
+
+
+def test_branches_of_two_dynamic_shapes_both_run():
+    text = """m (float[n,k] x, bool c) => (float[?,?] y) {
+        y = If(c) <then_branch = a () => (p) { p = Pad(x, pads) },
+                   else_branch = b () => (q) { q = Identity(x) }> }"""
+    result = rewrite(parse(text, pads=[1, 0, 0, 2]))
+    assert not result.ops["If"]
+    for c in (True, False):
+        result.agrees(x=normal(2, 3), c=np.array(c))
 
 
 UNROLLED = """m (float[n,1,h,w] x) => (int64[3,?] a, int64[3,?] b) {

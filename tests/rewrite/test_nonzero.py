@@ -78,11 +78,48 @@ def test_constants_and_shapes_get_no_plugin(body):
         result.agrees(x=normal(*shape))
 
 
-def test_indices_used_as_a_shape_are_declined():
+def test_indices_used_as_a_shape_stay_native_where_they_can():
     text = """m (float[n] x) => (float[k] y) {
         i = NonZero(x) end = Gather<axis=1>(i, first) y = Slice(x, start, end) }"""
-    result = rewrite(parse(text, first=0, start=[0]))
+    model = parse(text, first=0, start=[0])
+    result = rewrite(model, backend="tensorrt")
     assert result.ops["NonZero"] == 1 and "decide the shape" in result.reasons("declined")
+    result = rewrite(model, backend="tensorrt-rtx")
+    assert result.ops["OrderedNonZero"] == 1
+    result.agrees(x=np.float32([0, 0, 3, 1]))
+
+
+@pytest.mark.parametrize(("axis", "rank"), [("<axis=1>", "?,?"), ("", "?")])
+def test_compress_becomes_a_nonzero(axis, rank):
+    text = f"m (float[n,k] x, bool[j] c) => (float[{rank}] y) {{ y = Compress{axis}(x, c) }}"
+    result = rewrite(parse(text))
+    assert result.ops["OrderedNonZero"] == 1 and not result.ops["Compress"]
+    result.agrees(x=normal(2, 5), c=np.array([False, True, False, True]))
+
+
+def test_the_sum_of_a_mask_is_its_count():
+    text = """m (float[n] x) => (float[n] y) { m = Greater(x, zero) i = NonZero(m)
+        t = Transpose(i) c = Cast<to=7>(m) k = ReduceSum(c) u = Expand(zero, k)
+        y = ScatterND(x, t, u) }"""
+    result = rewrite(parse(text, zero=0.0))
+    assert not result.ops["ReduceSum"]
+    result.agrees(x=normal(9))
+    assert rewrite(parse(text, zero=0.0), static_outputs=True).size_tensors == 0
+
+
+def test_two_counts_that_must_be_equal_are_kept_apart():
+    text = """m (float[n] x) => (int64[2,?] y) { a = Relu(x) i = NonZero(a)
+        m = Greater(x, zero) j = NonZero(m) y = Concat<axis=0>(i, j) }"""
+    result = rewrite(parse(text, zero=0.0))
+    assert result.ops["Slice"] == 1
+    result.agrees(x=normal(9))
+
+
+@pytest.mark.parametrize("step", ["y = Softmax(x)", "a = ArgMin(x) y = Cast<to=1>(a)"])
+def test_vectors_are_ranked_as_matrices(step):
+    result = rewrite(parse(f"m (float[n] x) => (float[?] y) {{ {step} }}"))
+    assert result.ops["Unsqueeze"] == 1
+    result.agrees(x=normal(9))
 
 
 def test_options_leave_it_native():

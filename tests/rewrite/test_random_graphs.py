@@ -21,6 +21,12 @@ STEPS = [
     "Y = Slice(A, last, far, first, last)",
     "Y = Slice(A, second, three, second)",
     "Y = Tile(A, twice)",
+    "Y_s = Shape<end=1>(A) Y_k = Min(Y_s, three) Y, Y_i = TopK<axis=0>(A, Y_k)",
+    "Y_s = Shape<end=1>(B) Y = Slice(A, first, Y_s, first)",
+    "Y_m = ReduceMean(A, first) Y = Sub(A, Y_m)",
+    "Y_t = Transpose(A) Y_g = MatMul(Y_t, A) Y = Tanh(Y_g)",
+    "Y_s = Shape<end=1>(A) Y_e = Sub(twenty, Y_s) Y_p = Concat<axis=0>(Y_e, first, first, first)"
+    " Y = Pad(A, Y_p, half)",
     "Y_m = ReduceSum(A, first) Y = Sub(A, Y_m)",
     "Y_m = ReduceSum(A, second) Y = Mul(A, Y_m)",
     "Y_f = Reshape(A, last) Y = Unsqueeze(Y_f, second)",

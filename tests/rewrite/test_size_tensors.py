@@ -61,6 +61,36 @@ PADDABLE = {
         2,
     ),
 }
+PADDABLE |= {
+    "normalized": ("y = Softmax<axis=0>(r)", 2),
+    "summed up": ("y = CumSum<reverse=1>(r, nought)", 2),
+    "centred": ("a = ReduceMean(r, first) b = ReduceL2(r) c = Sub(r, a) y = Mul(c, b)", 2),
+    "without the first": ("y = Slice(r, second, ten)", 2),
+    "best few": ("s = Shape<end=1>(r) k = Min(s, third) y, z = TopK<axis=0>(r, k)", 2),
+    "sorted": ("a = Gather(score, j) k = Shape(a) y, z = TopK<largest=0>(a, k)", 1),
+    "framed": ("p = Concat<axis=0>(third, first, second, first) y = Pad(r, p)", 2),
+}
+LACKING = "s = Shape<end=1>(r) e = Sub(ten, s)"
+FIXED = {
+    "multiplied": ("a = Transpose(r) y = MatMul(a, r)", 2),
+    "sum by count": ("s = Size(r) k = Cast<to=1>(s) a = ReduceSum(r) y = Add(a, k)", 2),
+    "winner": ("a = Concat<axis=0>(r, w) b = ArgMax(a) y = Cast<to=1>(b)", 2),
+    "first of more": ("a = Concat<axis=0>(r, w) y = Slice(a, first, third)", 2),
+    "filled in front": (LACKING + " p = Concat<axis=0>(e, first, first, first) y = Pad(r, p)", 2),
+    "filled by joining": (
+        LACKING + " d = Shape<start=1>(r) p = Concat<axis=0>(e, d) f = ConstantOfShape(p)"
+        " y = Concat<axis=0>(r, f)",
+        2,
+    ),
+    "cut and filled": (
+        "a = Slice(r, first, third) s = Shape<end=1>(a) e = Sub(third, s) m = Max(e, first)"
+        " p = Concat<axis=0>(first, first, m, first) y = Pad(a, p)",
+        2,
+    ),
+    "put back": ("a = Gather(score, j) b = Exp(a) y = ScatterElements(score, j, b)", 1),
+    **{name: PADDABLE[name] for name in ("scattered", "filled up")},
+}
+PADDABLE |= FIXED
 
 
 @pytest.mark.parametrize("name", PADDABLE)
@@ -74,7 +104,7 @@ def test_static_outputs_hold_the_rows_then_zeros(name):
         used = tuple(map(slice, want.shape))
         np.testing.assert_allclose(got[used], want, 1e-5, 1e-6)
         shapes.add(got.shape)
-        if name not in ("scattered", "filled up"):
+        if name not in FIXED:
             assert count[0].tolist() == [want.shape[name == "transposed"]]
         got[used] = 0
         assert not got.any()
@@ -84,9 +114,8 @@ def test_static_outputs_hold_the_rows_then_zeros(name):
 @pytest.mark.parametrize(
     "body",
     [
-        "y = Softmax<axis=0>(r)",
-        "y = ReduceMean(r, first)",
-        "y = Slice(r, second, ten)",
+        "y = Slice(r, last, ten)",
+        "s = Shape<end=1>(r) e = Sub(ten, s) y = Slice(r, first, e)",
         "a = Transpose(r) y = MatMul(r, a)",
         "a = Concat<axis=1>(r, r) b = Transpose(a) y = Reshape(b, column)",
         "a = Transpose(r) b = Reshape(a, last) y = Unsqueeze(b, second)",
@@ -119,9 +148,39 @@ def test_a_loop_gets_no_size_tensor():
     result.agrees(batch=np.stack(inputs()))
 
 
+def test_a_loop_filters_its_carried_state():
+    text = f"""m (float[n,4] start) => (float[n,4] out) {{
+        trips = Squeeze(third) go = Equal(nought, nought)
+        out = Loop(trips, go, start) <body = body (int64 t, bool c, float[?,?] x) => (bool d, y) {{
+            {ROWS} found = Size(j) d = Greater(found, nought)
+            a = Transpose(i) b = MatMul(r, w) y = ScatterND(x, a, b) }}> }}"""
+    result = rewrite(parse(text, **CONSTANTS))
+    assert result.only("OrderedNonZero").attrs["padded"]
+    for x in inputs():
+        result.agrees(1e-5, start=x)
+
+
+def test_a_loop_whose_state_grows_is_refused():
+    text = f"""m (float[n,4] start) => (float[?,4] out) {{
+        trips = Squeeze(third) go = Equal(nought, nought)
+        out = Loop(trips, go, start) <body = body (int64 t, bool c, float[?,4] x) => (bool d, y) {{
+            d = Identity(c) {ROWS} y = Concat<axis=0>(x, r) }}> }}"""
+    with pytest.raises(ConversionError, match="inside a Loop"):
+        rewrite(parse(text, **CONSTANTS))
+
+
+def test_a_guard_inside_a_loop_gets_no_size_tensor():
+    guard = """found = Size(j) some = Greater(found, nought) y = If(some) <
+        then_branch = a () => (p) { p = ReduceMin(r, first) },
+        else_branch = e () => (q) { q = Slice(w, first, second) }>"""
+    result = rewrite(loop(guard))
+    assert result.size_tensors == 0
+    result.agrees(batch=np.stack(inputs()))
+
+
 def test_a_loop_that_needs_one_is_refused():
-    with pytest.raises(ConversionError, match=r"Softmax node .* inside a Loop"):
-        rewrite(loop("y = Softmax<axis=0>(r)"))
+    with pytest.raises(ConversionError, match=r"Relu node 'y'.* inside a Loop"):
+        rewrite(loop("y = Relu(r)"))
 
 
 def test_a_filter_and_its_nms_share_one():

@@ -10,6 +10,7 @@ from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.graph import Node
 from onnx2trt_plugins.ops import op_of
+from onnx2trt_plugins.rewrite.rows import across
 from onnx2trt_plugins.rewrite.rows.twins import Twins
 
 
@@ -31,6 +32,14 @@ def follow(twins: Twins, node: Node, forced: bool) -> None:
         raise Declined("it runs on the trimmed rows")
     if node.op == "OrderedNonZero" and axes:
         inputs, axes = [twins.masked(twins.rows[node.inputs[0].name])], {}
+    if rows and node.op == "LargeTopK" and rows.axis == b.rank(rows.tensor) - 1:
+        ranked = op.add(b, across.losing(twins, rows, bool(node.attrs["largest"])))
+        for old, new in zip(node.outputs, ranked, strict=True):
+            if twins.facts[old].data_dependent:
+                twins.add(old, new, b.Min(twins.used(rows), twins.count(node.attrs["k"])))
+            else:
+                twins.same(old, new)
+        return None
     run = rows.run if rows else None
     if rows and axes:
         count = twins.used(rows) if run is None else twins.slots(rows.tensor, rows.axis)

@@ -9,10 +9,11 @@ import numpy as np
 
 from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model import graph as g
-from onnx2trt_plugins.model.evaluate import ELEMENTWISE
-from onnx2trt_plugins.model.fact import Dim, Source
+from onnx2trt_plugins.model.evaluate import ELEMENTWISE, fill_value
+from onnx2trt_plugins.model.fact import Dim, Source, source_of
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.model.shapes import SHAPE_INPUTS
+from onnx2trt_plugins.rewrite.rows import across
 from onnx2trt_plugins.rewrite.rows.twins import Rows, Twins
 
 _ANY_AXIS = frozenset(ELEMENTWISE) | {
@@ -39,10 +40,34 @@ def follow(twins: Twins, node: Node) -> None:
     """Give the node's outputs twins, or decline."""
     if node.op in ("Shape", "Size") or _is_shape_arithmetic(twins, node):
         _on_bounds(twins, node)
-    elif node.op.startswith("Reduce"):
-        _reduce(twins, node)
+    elif _only_counts(twins, node):
+        for old, new in zip(node.outputs, twins.copy(node, twins.inputs(node)), strict=True):
+            twins.same(old, new)
+    elif node.op in across.FOLLOW and _works_across(twins, node):
+        across.FOLLOW[node.op](twins, node, twins.rows[node.inputs[0].name])
+    elif node.op.startswith("Reduce") or node.op == "CumSum":
+        _keep_rows(twins, node)
     else:
         _SPECIAL.get(node.op, _row_by_row)(twins, node)
+
+
+def _only_counts(twins: Twins, node: Node) -> bool:
+    """A node that reads a count as a number, such as a division by it, and no rows."""
+    shaping = (g.optional_input(node, index) for index in SHAPE_INPUTS.get(node.op, ()))
+    sized = any(tensor is not None and twins.touches(tensor) for tensor in shaping)
+    return not (sized or twins.axes(node) or g.subgraphs(node))
+
+
+def _works_across(twins: Twins, node: Node) -> bool:
+    rows = twins.rows.get(node.inputs[0].name)
+    if rows is None:
+        return False
+    if node.op.startswith("Reduce"):
+        return not twins.facts[node.outputs[0]].data_dependent
+    if node.op != "CumSum":
+        return _axis(twins, node, _ALONG_AXIS[node.op]) == rows.axis
+    (axis,) = _numbers(twins, node, 1, [])
+    return _position(twins, node, axis) == rows.axis
 
 
 def _is_shape_arithmetic(twins: Twins, node: Node) -> bool:
@@ -93,7 +118,13 @@ def _mixes() -> Declined:
 
 
 def _axis(twins: Twins, node: Node, default: int) -> int:
-    return int(node.attrs.get("axis", default)) % twins.b.rank(node.inputs[0])
+    return _position(twins, node, node.attrs.get("axis", default))
+
+
+def _position(twins: Twins, node: Node, axis: Dim) -> int:
+    if not isinstance(axis, int):
+        raise Declined("its axis is not constant")
+    return axis % twins.b.rank(node.inputs[0])
 
 
 def _keep_rows(twins: Twins, node: Node, inputs: list[Tensor] | None = None) -> None:
@@ -161,31 +192,34 @@ def _slice(twins: Twins, node: Node) -> None:
     starts, ends = _numbers(twins, node, 1, []), _numbers(twins, node, 2, [])
     axes = _numbers(twins, node, 3, list(range(len(starts))))
     steps = _numbers(twins, node, 4, [1] * len(starts))
-    if any(map(twins.touches, node.inputs[1:])):
-        if (axes, steps) != ([rows.axis], [1]):
-            raise _mixes()
+    on_rows = [_position(twins, node, axis) == rows.axis for axis in axes]
+    if on_rows == [True] and steps == [1] and starts != [0]:
         return _between_counts(twins, node, rows, starts[0], ends[0])
-    count = None
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        if int(axis) % twins.b.rank(node.inputs[0]) == rows.axis:
-            if (start, step) != (0, 1) or not isinstance(end, int) or end < 0:
-                raise _mixes()
-            count = twins.b.Min(twins.used(rows), np.int32(min(end, 2**31 - 1)))
-    twins.add(node.outputs[0], twins.copy(node, twins.inputs(node))[0], count, rows.run)
+    for along, start, end, step in zip(on_rows, starts, ends, steps, strict=True):
+        if not along and source_of((start, end, step)) == Source.COUNT:
+            raise _mixes()
+        if along and (rows.run or (start, step) != (0, 1) or not twins.facts.symbols.is_size(end)):
+            raise _mixes()
+        if along:
+            twins.count(end)  # declines an end that may be lower on the twin
+    (result,) = twins.copy(node, twins.inputs(node))
+    if twins.facts[node.outputs[0]].data_dependent:
+        twins.add(node.outputs[0], result, run=rows.run)
+    else:
+        twins.same(node.outputs[0], result)
 
 
 def _between_counts(twins: Twins, node: Node, rows: Rows, start: Dim, end: Dim) -> None:
     """One image's share of the rows of several moves to the front."""
-    b, sizes = twins.b, twins.facts.symbols.sizes
-    if not all(x >= 0 if isinstance(x, int) else x in sizes for x in (start, end)):
+    b = twins.b
+    if not all(map(twins.facts.symbols.is_size, (start, end))):
         raise _mixes()
-    first, last = (
-        b.Min(
-            np.int32(min(x, 2**31 - 1)) if isinstance(x, int) else twins.count(x), twins.used(rows)
-        )
-        for x in (start, end)
-    )
-    source = b.Add(twins.positions(rows.tensor, rows.axis), first)
+    first, last = (b.Min(twins.count(x), twins.used(rows)) for x in (start, end))
+    # Other twins of the same size must have as many slots.
+    slots = rows.tensor
+    if not twins.touches(node.inputs[1]):
+        (slots,) = twins.copy(node, twins.inputs(node))
+    source = b.Add(twins.positions(slots, rows.axis), first)
     source = b.Where(b.Less(source, last), source, np.int32(0))
     count = b.Max(b.Sub(last, first), np.int32(0))
     twins.add(node.outputs[0], b.Gather(rows.tensor, source, axis=rows.axis), count)
@@ -230,11 +264,31 @@ def _scatter(twins: Twins, node: Node) -> None:
     twins.same(node.outputs[0], b.Slice(result, [0], [-1], [0]))
 
 
+def _scatter_elements(twins: Twins, node: Node) -> None:
+    b, axis = twins.b, _axis(twins, node, 0)
+    if twins.axes(node) != {1: axis, 2: axis}:
+        raise _mixes()
+    index, (data, _, updates) = twins.rows[node.inputs[1].name], twins.inputs(node)
+    spare = b.cast(twins.slots(data, axis), b.dtype(index.tensor))
+    targets = twins.masked(replace(index, tensor=b.Mod(index.tensor, spare)), spare)
+    longer = b.Concat(data, b.Slice(data, [0], [1], [axis]), axis=axis)
+    (result,) = twins.copy(node, [longer, targets, updates])
+    twins.same(node.outputs[0], b.Slice(result, [0], [-1], [axis]))
+
+
+def _matmul(twins: Twins, node: Node) -> None:
+    first, second = map(twins.b.rank, node.inputs)
+    summed = twins.axes(node) == {0: first - 1, 1: max(second - 2, 0)}
+    (across.product if summed else _row_by_row)(twins, node)
+
+
 def _concat(twins: Twins, node: Node) -> None:
     """Along the rows, each part moves up to close the gap that the one before it leaves."""
     b, axis = twins.b, _axis(twins, node, 0)
     if set(twins.axes(node).values()) != {axis}:
         return _row_by_row(twins, node)
+    if not twins.facts[node.outputs[0]].data_dependent:
+        return _fill_up(twins, node)
     inputs = twins.inputs(node)
     (joined,) = twins.copy(node, inputs)
     source = positions = twins.positions(joined, axis)
@@ -248,21 +302,14 @@ def _concat(twins: Twins, node: Node) -> None:
     twins.add(node.outputs[0], b.Gather(joined, source, axis=axis))
 
 
-def _reduce(twins: Twins, node: Node) -> None:
-    rows = twins.rows.get(node.inputs[0].name)
-    if rows is None or twins.facts[node.outputs[0]].data_dependent:
-        return _keep_rows(twins, node)
-    dtype = twins.b.dtype(rows.tensor)
-    if dtype.kind not in "if":
+def _fill_up(twins: Twins, node: Node) -> None:
+    """Rows, then as many constant ones as make a fixed number."""
+    b, rows, filler = twins.b, twins.rows.get(node.inputs[0].name), g.producer(node.inputs[-1])
+    if rows is None or len(node.inputs) != 2 or not g.is_standard(filler, "ConstantOfShape"):
         raise _mixes()
-    low, high = (
-        (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind == "i" else (-np.inf, np.inf)
-    )
-    neutral = {"ReduceMax": low, "ReduceMin": high, "ReduceSum": 0, "ReduceProd": 1}
-    if node.op not in neutral:
-        raise _mixes()
-    inputs = [twins.masked(rows, neutral[node.op]), *twins.inputs(node)[1:]]
-    twins.same(node.outputs[0], twins.copy(node, inputs)[0])
+    amounts = b.Concat([0], b.Gather(twins.inputs(filler)[0], [rows.axis]), axis=0)
+    longer = replace(rows, tensor=b.Pad(rows.tensor, amounts, None, [rows.axis]))
+    twins.same(node.outputs[0], twins.masked(longer, b.tensor(fill_value(filler))))
 
 
 def _pad(twins: Twins, node: Node) -> None:
@@ -278,13 +325,34 @@ def _pad(twins: Twins, node: Node) -> None:
     }
     if rows.axis not in padded:
         return _keep_rows(twins, node)
+    fill, mode = g.optional_input(node, 2), node.attrs.get("mode", "constant")
+    fill = np.zeros((), twins.b.dtype(rows.tensor)) if fill is None else fill
     fixed = not twins.facts[node.outputs[0]].data_dependent
-    if not fixed or padded[rows.axis][0] != 0 or node.attrs.get("mode", "constant") != "constant":
+    if fixed and padded[rows.axis][0] == 0 and mode == "constant":
+        (result,) = twins.copy(node, twins.inputs(node))
+        return twins.same(node.outputs[0], twins.masked(replace(rows, tensor=result), fill))
+    if len(padded) > 1 or mode not in ("constant", "edge"):
         raise _mixes()
-    (result,) = twins.copy(node, twins.inputs(node))
-    fill = g.optional_input(node, 2)
-    rows = replace(rows, tensor=result)
-    twins.same(node.outputs[0], twins.masked(rows, 0 if fill is None else fill))
+    place = [int(axis) % rank for axis in axes].index(rows.axis)
+    result = _shifted(twins, node, rows, place, fill if mode == "constant" else None)
+    (twins.same if fixed else twins.add)(node.outputs[0], result)
+
+
+def _shifted(twins: Twins, pad: Node, rows: Rows, place: int, fill: Tensor | None) -> Tensor:
+    """A Pad of the rows alone, whose first amount stands at `place`; no fill repeats the edge."""
+    b, zero, amounts = twins.b, np.int32(0), pad.inputs[1]
+    if twins.touches(amounts) and amounts.name not in twins.values:
+        raise _mixes()
+    both = b.Gather(b.Reshape(twins.inputs(pad)[1], [2, -1]), place, axis=1)
+    length = b.Add(b.Gather(b.Shape(rows.tensor), rows.axis), b.ReduceSum(both, keepdims=0))
+    before = b.Gather(twins.values.get(amounts.name, amounts), place)
+    source = b.Cast(b.Sub(b.Range(0, length, 1), before), to=np.int32)
+    inside = b.Max(b.Min(source, b.Sub(twins.used(rows), np.int32(1))), zero)
+    result = b.Gather(rows.tensor, inside, axis=rows.axis)
+    if fill is None:
+        return result
+    valid = b.And(b.GreaterOrEqual(source, zero), b.Less(source, twins.used(rows)))
+    return twins.where(valid, replace(rows, tensor=result), fill)
 
 
 _SPECIAL: dict[str, Callable[[Twins, Node], None]] = {
@@ -292,9 +360,11 @@ _SPECIAL: dict[str, Callable[[Twins, Node], None]] = {
     "Flatten": _reshape,
     "Gather": _gather,
     "GatherND": _gather,
+    "MatMul": _matmul,
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
+    "ScatterElements": _scatter_elements,
     "ScatterND": _scatter,
     "Slice": _slice,
 }

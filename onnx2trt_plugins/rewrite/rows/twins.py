@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,16 +51,23 @@ class Twins:
         return found[0]
 
     def count(self, size: Dim) -> Tensor:
+        """Only a size that grows with the counts is at its largest on the twins' shapes."""
         if size not in self.counts:
-            total = None
-            for atoms, factor in self.facts.symbols.expand(size).items():
-                if len(atoms) > 1 or (atoms and atoms[0] not in self.counts):
-                    raise Declined("the size of its result does not follow from the count")
-                part = np.int32(factor)
-                term = self.b.Mul(self.counts[atoms[0]], part) if atoms else self.b.tensor(part)
-                total = term if total is None else self.b.Add(total, term)
-            self.counts[size] = total
+            b, symbols = self.b, self.facts.symbols
+            if isinstance(size, int):
+                self.counts[size] = b.tensor(np.int32(min(size, 2**31 - 1)))
+            elif size in symbols.minima:
+                self.counts[size] = b.Min(*map(self.count, symbols.minima[size]))
+            else:
+                terms = [self._term(size, *term) for term in symbols.expand(size).items()]
+                self.counts[size] = functools.reduce(b.Add, terms)
         return self.counts[size]
+
+    def _term(self, size: str, atoms: tuple[str, ...], factor: int) -> Tensor:
+        if atoms and (len(atoms) > 1 or factor < 0 or (atoms[0], factor) == (size, 1)):
+            raise Declined("the size of its result does not grow with the count")
+        number = self.b.tensor(np.int32(factor))
+        return self.b.Mul(self.count(atoms[0]), number) if atoms else number
 
     def used(self, rows: Rows) -> Tensor:
         """The number of used rows, where these come first."""
@@ -122,8 +130,12 @@ class Twins:
 
     def masked(self, rows: Rows, fill: Any = 0) -> Tensor:
         """The twin with `fill` in its unused rows."""
+        valid = self.b.Less(self.positions(rows.tensor, rows.axis), self.used(rows))
+        return self.where(valid, rows, fill)
+
+    def where(self, valid: Tensor, rows: Rows, fill: Any) -> Tensor:
+        """The twin with `fill` in the rows that are not `valid`."""
         b, dtype = self.b, self.b.dtype(rows.tensor)
-        valid = b.Less(self.positions(rows.tensor, rows.axis), self.used(rows))
         if after := b.rank(rows.tensor) - rows.axis - 1:
             valid = b.Unsqueeze(valid, list(range(1, after + 1)))
         if dtype == np.bool_ and isinstance(fill, int) and not fill:

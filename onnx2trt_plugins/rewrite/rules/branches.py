@@ -14,6 +14,7 @@ from onnx2trt_plugins.model.facts import Facts
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.model.profiles import fixed_dims
 from onnx2trt_plugins.model.shapes import COUNTING, SHAPE_INPUTS
+from onnx2trt_plugins.rewrite.both_branches import choose, guarded, may_fail
 from onnx2trt_plugins.rewrite.context import Context
 from onnx2trt_plugins.rewrite.normalize import inline_branch, normalize
 from onnx2trt_plugins.rewrite.proof import Case, exact, prove, random_values
@@ -87,7 +88,7 @@ def _same_throughout(ctx: Context, condition: Tensor) -> bool | None:
 def apply(ctx: Context) -> None:
     changed = ctx.edits
     for node in reversed(list(ctx.nodes("If"))):  # inner ones first
-        if not _inline_guard(ctx, node):
+        if not _inline_guard(ctx, node) and not _run_both(ctx, node):
             _lift(ctx, node)
     if ctx.edits != changed:
         ctx.forget()
@@ -132,21 +133,65 @@ def _with_counts(ctx: Context, tensors: list[Tensor], counts: tuple[int, ...]) -
         yield case
 
 
+def _is_sized(node: Node) -> bool:
+    return has_size_tensor(node) or g.is_standard(node, *COUNTING)
+
+
+def _run_both(ctx: Context, node: Node) -> bool:
+    """Where TensorRT cannot build the If, both branches run and the condition picks a result."""
+    branches = node.attrs["then_branch"], node.attrs["else_branch"]
+    pairs = list(zip(*(branch.outputs for branch in branches), strict=True))
+    inner = [child for branch in branches for child in branch.nodes]
+    facts = [(ctx.facts[first], ctx.facts[second]) for first, second in pairs]
+    if any(a.rank is None or a.rank != b.rank or a.dtype is None for a, b in facts):
+        return False
+    used = (*g.reads(node), *(tensor for child in inner for tensor in child.outputs))
+    counted = any(ctx.facts[tensor].data_dependent for tensor in used if tensor.name)
+    padded = counted and (ctx.in_loop(node) or ctx.options.static_outputs)
+    varying = (fact.data_dependent for pair in facts for fact in pair)
+    users = (node, *(reader for tensor in node.outputs for reader in tensor.outputs))
+    nested = any(varying) and any(ctx.scope(user) is not ctx.model.graph for user in users)
+    uneven = any(
+        a.shape != b.shape and not any(f.data_dependent or f.static_shape for f in (a, b))
+        for a, b in facts
+    )
+    if not padded and (not (nested or uneven) or may_fail(ctx, node, inner)):
+        return False
+    ctx.note("restated", "If", node, "both branches run, as TensorRT cannot choose between sizes")
+    with ctx.attempt("If", node) as edit:
+        chosen = [choose(edit, node.inputs[0], *pair) for pair in pairs]
+        for branch in branches:
+            branch.nodes = []
+        for tensor in (tensor for pair in pairs for tensor in pair if g.producer(tensor)):
+            tensor.shape = None
+        ctx.adopt(inner, ctx.scope(node))
+        edit.apply(node.outputs[:], chosen)
+    ctx.forget()
+    ctx.tidy()
+    return True
+
+
 def _lift(ctx: Context, node: Node) -> None:
     """Compute each data-dependent size before the If; the branches only read the results."""
-    for branch in g.subgraphs(node):
-        sized = [n for n in branch.nodes if has_size_tensor(n) or g.is_standard(n, *COUNTING)]
-        if not sized:
-            continue
-        outputs = [tensor for inner in sized for tensor in inner.outputs]
-        lifted = g.upstream_within(branch, outputs)
-        moved, b = {id(inner) for inner in lifted}, Builder(ctx.model, ctx.facts)
-        branch.outputs = [
-            b.Identity(t) if id(g.producer(t)) in moved else t for t in branch.outputs
-        ]
-        branch.nodes = [inner for inner in branch.nodes if id(inner) not in moved] + b.nodes
-        ctx.adopt(lifted, ctx.scope(node))
-        ctx.note("restated", "If", node, f"its {sized[0].op} now runs before it")
+    for name in ("else_branch", "then_branch"):
+        branch = node.attrs[name]
+        while sized := next(filter(_is_sized, branch.nodes), None):
+            b = Builder(ctx.model, ctx.facts)
+            *before, _ = lifted = g.upstream_within(branch, sized.outputs[:])
+            if may_fail(ctx, node, before) and not any(map(g.subgraphs, before)):
+                places = [i for i, t in enumerate(sized.inputs) if t.name and g.producer(t)]
+                inputs = [sized.inputs[i] for i in places]
+                safe = guarded(b, node.inputs[0], name == "then_branch", before, inputs)
+                for place, tensor in zip(places, safe, strict=True):
+                    g.set_input(sized, place, tensor)
+                lifted, b.nodes = [*b.nodes, sized], []
+            moved = {id(inner) for inner in lifted}
+            branch.outputs = [
+                b.Identity(t) if id(g.producer(t)) in moved else t for t in branch.outputs
+            ]
+            branch.nodes = [inner for inner in branch.nodes if id(inner) not in moved] + b.nodes
+            ctx.adopt(lifted, ctx.scope(node))
+            ctx.note("restated", "If", node, f"its {sized.op} now runs before it")
     ctx.tidy()
 
 

@@ -7,14 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.ops.box_nms import BoxNms
 from onnx2trt_plugins.ops.ranking import INT32_MAX
 from onnx2trt_plugins.rewrite.context import Context, Edit
 from onnx2trt_plugins.rewrite.proof import Case, around
-from onnx2trt_plugins.rewrite.usage import shape_user
+from onnx2trt_plugins.rewrite.usage import prefer_native_for_shapes
 
 _MOST_BOXES = 2000
 """ONNX Runtime compares every pair of kept boxes, so proofs stay below this."""
@@ -32,9 +31,11 @@ def apply(ctx: Context) -> None:
 
 
 def _replace(ctx: Context, edit: Edit, node: Node) -> None:
-    if (user := shape_user(ctx, node.outputs[0])) is not None:
-        raise Declined(f"its indices decide the shape of {g.label(user)!r}, as no plugin's can")
+    prefer_native_for_shapes(ctx, node)
     op, scalars = _read(ctx, node)
+    if not op.max_per_class:
+        nothing = edit.tensor(np.zeros((0, 3), np.int64))
+        return edit.commit(node.outputs[:], [nothing], "its limit of 0 keeps no box")
     chain, limit = _first_rows(ctx, node)
     op = replace(op, max_per_class=min(op.max_per_class, limit))
     boxes, scores = node.inputs[:2]

@@ -15,11 +15,17 @@ from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.ops.base import MAX_RANK, PLUGIN_TYPES
 from onnx2trt_plugins.ops.nonzero import OrderedNonZero
 from onnx2trt_plugins.rewrite.context import Context, Edit
+from onnx2trt_plugins.rewrite.normalize import normalize
 from onnx2trt_plugins.rewrite.proof import Case
-from onnx2trt_plugins.rewrite.usage import shape_user
+from onnx2trt_plugins.rewrite.usage import prefer_native_for_shapes, shape_user
 
 
 def apply(ctx: Context) -> None:
+    for node in ctx.nodes("Compress") if "Compress" not in ctx.options.keep else ():
+        with ctx.attempt("Compress", node) as edit:
+            _as_gather(edit, node)
+    for node in ctx.nodes("ReduceSum"):
+        _share_count(ctx, node)
     for node in ctx.nodes("NonZero"):
         if "NonZero" in ctx.options.keep:
             ctx.note("kept", "NonZero", node, "--keep names it")
@@ -32,10 +38,37 @@ def apply(ctx: Context) -> None:
             ctx.note("kept", "NonZero", node, "the back end builds it")
 
 
+def _as_gather(edit: Edit, node: Node) -> None:
+    data, condition = node.inputs
+    axis = node.attrs.get("axis")
+    source = edit.Reshape(data, [-1]) if axis is None else data
+    result = edit.Gather(source, edit.Squeeze(edit.NonZero(condition), [0]), axis=axis or 0)
+    edit.commit(node.outputs[:], [result], "TensorRT has no Compress")
+    edit.ctx.forget()
+
+
+def _share_count(ctx: Context, node: Node) -> None:
+    """The sum of a mask that a NonZero also reads is that node's size, and needs no other."""
+    mask, total = node.inputs[0], ctx.facts[node.outputs[0]]
+    if total.size != 1 or total.dtype != np.int64 or not shape_user(ctx, node.outputs[0]):
+        return
+    while g.is_standard(step := g.producer(mask), "Cast", "Reshape", "Flatten"):
+        mask = step.inputs[0]
+        twins = [n for n in mask.outputs if n.op == "NonZero" and ctx.scope(n) is ctx.scope(node)]
+        if twins and ctx.facts[mask].dtype == np.bool_ and ctx.facts[mask].rank:
+            with ctx.attempt("ReduceSum", node) as edit:
+                count = edit.Reshape(
+                    edit.Shape(twins[0].outputs[0], start=1), [1] * edit.rank(node.outputs[0])
+                )
+                edit.commit(node.outputs[:], [count], "it counts what a NonZero finds")
+            ctx.forget()
+            normalize(ctx)
+            return
+
+
 def _replace(ctx: Context, edit: Edit, node: Node) -> None:
     mask, old = node.inputs[0], node.outputs[0]
-    if (user := shape_user(ctx, old)) is not None:
-        raise Declined(f"its indices decide the shape of {g.label(user)!r}, as no plugin's can")
+    prefer_native_for_shapes(ctx, node)
     if (ctx.facts[mask].rank or 0) > MAX_RANK:
         raise Declined(f"its input has more than TensorRT's {MAX_RANK} dimensions")
     turned = _sole_reader(ctx, old, "Transpose")

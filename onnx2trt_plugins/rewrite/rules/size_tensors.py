@@ -44,14 +44,25 @@ def apply(ctx: Context) -> None:
             continue
         if ctx.in_loop(sized[0]) or ctx.options.static_outputs:
             _move(ctx, scope, sized, lambda _: True, forced=True)
-        elif not _move(ctx, scope, sized, _filters_boxes, forced=False):
-            _move(ctx, scope, sized, lambda node: node.op == "TrimRows", forced=False)
+        else:
+            _sink(ctx, scope, sized)
     ctx.forget()
     normalize(ctx)
     if ctx.options.static_outputs:
         for node in ctx.model.graph.nodes:
             if any(ctx.facts[tensor].data_dependent for tensor in node.outputs):
                 ctx.refuse(node.op, node, "the data decides its size: drop --static-outputs")
+
+
+def _sink(ctx: Context, scope: Graph, sized: list[Node]) -> None:
+    """Where several size tensors stay, one move can open the way for another."""
+    choices = (_filters_boxes, lambda node: node.op == "TrimRows")
+    if any(_move(ctx, scope, sized, starts, forced=False) for starts in choices):
+        ctx.tidy()
+        if sum(map(has_size_tensor, scope.nodes)) > 1:
+            ctx.forget()
+            normalize(ctx)
+            _sink(ctx, scope, [node for node in scope.nodes if has_size_tensor(node)])
 
 
 def _filters_boxes(node: Node) -> bool:
@@ -82,7 +93,9 @@ def _move(
         ends = [tensor for group in plan.groups.values() for tensor in group]
         static = forced and scope is ctx.model.graph
         if forced and (plan.stops or not all(static and ctx.is_output(t) for t in ends)):
-            node, reason = (*plan.stops, (sized[0], "its rows cannot be padded to the end"))[0]
+            last = g.producer(ends[0]) if ends else sized[0]
+            causes = [(n, why) for n, why in plan.stops if n.op not in ("Shape", "Size")]
+            node, reason = (*causes, *plan.stops, (last, "its result has that size"))[0]
             way_out = "drop --static-outputs" if static else "TensorRT allows none inside a Loop"
             ctx.refuse(node.op, node, f"it needs a data-dependent size, as {reason}; {way_out}")
         before, after = len(sized), 0 if static else len(plan.groups) + len(plan.remaining)
@@ -137,7 +150,8 @@ def _plan(twins: Twins, scope: Graph, reasons: dict[int, str]) -> Plan:
             return [twins.equal[tensor.name][1]]
         return g.reads(g.producer(tensor)) if id(g.producer(tensor)) in local else []
 
-    stack, seen = list(scope.outputs), set()
+    # The first output on top, so that the counts come in the order of the outputs.
+    stack, seen = scope.outputs[::-1], set()
     while stack:
         tensor = stack[-1]
         needs = sources(tensor)
