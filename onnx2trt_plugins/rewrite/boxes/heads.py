@@ -198,14 +198,14 @@ def find_heads(
     """From the ids of `[rows, 4]` deltas and `[rows]` scores.
 
     With `classes` a row may have several scores, and a group of deltas for each. The heads must
-    tell at least `images` images apart.
+    have as many `images` as NMS, if it has several.
     """
     layouts = (*_CLASS_LISTS, *_MAPS, *_LISTS) if classes else (*_MAPS, *_LISTS)
     found = False
     for view in views(trace, deltas):
         for heads in filter(None, (_fit_deltas(view, words, deltas) for words in layouts)):
             found = True
-            if heads.sizes["n"] < images:
+            if images not in (1, heads.sizes["n"]):
                 continue
             if scores is None:
                 return heads
