@@ -8,7 +8,7 @@ import pytest
 
 from onnx2trt_plugins.rewrite.rules import box_decode, region_proposals
 from tests import samples
-from tests.boxes.proposal_graphs import BASE, STYLES, build, feeds, profiles
+from tests.boxes.proposal_graphs import BASE, STYLES, Writer, build, feeds, profiles
 from tests.boxes.rewriting import attributes, ops, rewritten, run
 from tests.rewrite.graphs import normal, parse, rewrite
 
@@ -61,6 +61,27 @@ def test_half_precision_heads_are_taken_before_their_cast(name):
     assert "RegionProposals" in ops(result)
     inputs = feeds(style, 0)
     agree(original, result, inputs | {f"{k}.half": np.float16(v) for k, v in inputs.items()})
+
+
+class LevelByLevel(Writer):
+    """An NMS for each level, then the best of all that they keep."""
+
+    def stage(self):
+        b, kept = self.b, []
+        for level in range(self.s.levels):
+            boxes, scores = self.filtered(*self.level(level))
+            found = b.NonMaxSuppression(boxes, b.Unsqueeze(scores, [1]), [20], [self.s.iou])
+            kept.append([b.Gather(b.Gather(x, 0), self.column(found, 2)) for x in (boxes, scores)])
+        boxes, scores = (b.Concat(*parts, axis=0) for parts in zip(*kept, strict=True))
+        scores, index = b.many("TopK", 2, scores, b.Min(b.Shape(scores), [30]))
+        return [b.Gather(boxes, index), scores]
+
+
+def test_levels_with_an_nms_each_get_an_op_each():
+    style = STYLES["detectron2"]
+    done = rewrite(LevelByLevel(style).model(), profiles=profiles(style))
+    assert done.ops["RegionProposals"] == 2
+    assert len(agree(done.original, done.proto, feeds(style, 1))[0]) == 30
 
 
 def test_base_anchors_are_those_of_the_graph():

@@ -22,6 +22,7 @@ from onnx2trt_plugins.rewrite.boxes.counts import (
     slice_limit,
     top_k_cap,
 )
+from onnx2trt_plugins.rewrite.boxes.landmarks import sources
 from onnx2trt_plugins.rewrite.boxes.trace import Block, Trace
 
 CORNERS = ("x1", "y1", "x2", "y2")
@@ -95,7 +96,7 @@ def uses(trace: Trace, tensor: Tensor) -> list[Tensor]:
 
 
 def find_tail(trace: Trace, nms: Node) -> Selection | None:
-    """A TopK that sorts what NMS kept."""
+    """A TopK that sorts what this NMS kept, and not what others kept too."""
     queue, seen = list(nms.outputs), set()
     for tensor in queue:
         for later in uses(trace, tensor):
@@ -103,7 +104,9 @@ def find_tail(trace: Trace, nms: Node) -> Selection | None:
             if node is None or later.name in seen:
                 continue
             if node.op == "TopK":
-                return trace.selection(node)
+                own = {name for t in nms.inputs[:2] for name in sources(trace.ctx, t).leaves}
+                alone = own.issuperset(sources(trace.ctx, node.inputs[0]).leaves)
+                return trace.selection(node) if alone else None
             seen.add(later.name)
             if node.op == "If" or trace.is_concrete(later) or trace.moves(node):
                 queue.append(later)
