@@ -64,7 +64,9 @@ void loadRuntimes() {
            dlopen(name, RTLD_LAZY);
   };
   if (!load("/tensorrt_libs/", "libnvinfer.so.11")) load("/tensorrt_libs/", "libnvinfer.so.10");
-  load("/tensorrt_rtx_libs/", "libtensorrt_rtx.so.1");
+  if (!load("/tensorrt_rtx_libs/", "libtensorrt_rtx.so.1")) {
+    dlopen("libtensorrt_rtx.so", RTLD_LAZY);  // the link that its parser needs
+  }
 }
 
 std::vector<std::string> runtimesToRegisterWith() {
