@@ -50,6 +50,8 @@ class PyramidRoiAlign(Op):
     """Batch indices follow the maps; otherwise every box is in the first image."""
     counted: bool = False
     """The last input is the number of boxes in use."""
+    shifted: bool = False
+    """Without `aligned`, still shift by half a pixel, as mmdeploy does before opset 16."""
 
     def body(self, b: Builder, *inputs: Tensor) -> Sequence[Tensor]:
         boxes = b.cast(inputs[0], np.float32)
@@ -94,6 +96,8 @@ class PyramidRoiAlign(Op):
     def _pool(
         self, b: Builder, map_: Tensor, boxes: Tensor, images: Tensor, scale: float
     ) -> Tensor:
+        if self.shifted and not self.aligned:
+            boxes, scale = b.Sub(b.Mul(boxes, scale), 0.5), 1.0
         if b.opset < _FIRST_OPSET_WITHOUT_KERNEL:
             return b.RoiAlign(
                 map_,

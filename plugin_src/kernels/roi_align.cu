@@ -35,7 +35,7 @@ struct Axis {
   __device__ Axis(float low, float high, float scale, int binCount, int mapSize,
                   const RoiAlignArgs& args)
       : bins(binCount), size(mapSize) {
-    const float offset = args.aligned ? 0.5f : 0.0f;
+    const float offset = args.aligned || args.shifted ? 0.5f : 0.0f;
     start = __fmul_rn(low, scale) - offset;
     const float extent = (__fmul_rn(high, scale) - offset) - start;
     binSize = (args.aligned ? extent : fmaxf(extent, 1.0f)) / bins;

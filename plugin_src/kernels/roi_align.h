@@ -31,7 +31,7 @@ struct RoiAlignArgs {
 
   int32_t outputHeight, outputWidth;
   int32_t samplingRatio;  // 0: one sample for each pixel that a bin spans
-  bool aligned, maxMode;
+  bool aligned, shifted, maxMode;
   void* output;  // [rows, channels, outputHeight, outputWidth]
 };
 

@@ -11,7 +11,7 @@ using namespace onnx2trt_plugins;
 struct PyramidRoiAlign : Op {
   std::vector<float> spatialScales, minAreas;
   int outputHeight = 1, outputWidth = 1, samplingRatio = 0;
-  bool aligned = false, batched = false, counted = false;
+  bool aligned = false, shifted = false, batched = false, counted = false;
   std::string mode = "avg";
   float areaOffset = 0;
 
@@ -23,6 +23,7 @@ struct PyramidRoiAlign : Op {
     f.required("output_width", outputWidth);
     f.optional("sampling_ratio", samplingRatio);
     f.optional("aligned", aligned);
+    f.optional("shifted", shifted);
     f.optional("mode", mode);
     f.optional("min_areas", minAreas);
     f.optional("area_offset", areaOffset);
@@ -86,6 +87,7 @@ struct PyramidRoiAlign : Op {
     args.outputWidth = outputWidth;
     args.samplingRatio = samplingRatio;
     args.aligned = aligned;
+    args.shifted = shifted;
     args.maxMode = mode == "max";
     args.output = c.out[0].data;
     checkCuda(pyramidRoiAlign(args, c.stream));

@@ -38,6 +38,7 @@ def roi_align(seed):
         area_offset=float(rng.integers(2)),
         batched=bool(rng.integers(2)),
         counted=bool(rng.integers(2)),
+        shifted=seed % 3 == 0,
     )
     dtype = rng.choice([np.float32, np.float32, np.float16])
     height, width = rng.integers(4, 1400, 2)

@@ -24,6 +24,7 @@ ALIGN = """
 CONSTANTS = {
     **{f"i{n}": n for n in range(4)},
     **{f"f{n}": float(n) for n in range(3)},
+    **{f"half{n}": [-2.0 * 2**n] for n in range(3)},
     **{f"v{n}": [n] for n in (0, 1, 5, 30)},
     **{"size": 20.0, "ln2": np.log(2), "cell": [6, 2, 3], "low": 1600.0, "high": 6400.0},
     **{"end": [2**62], "dummies": np.zeros((2, 4)), "two": [0, 1], "fill": np.zeros((2, 6, 2, 3))},
@@ -60,6 +61,16 @@ SPELLINGS = {
         ("Equal(level, i2)", "GreaterOrEqual(area, high)"),
     ],
     "descending": [("level = Cast<to=7>(clipped)", "a = Sub(f2, clipped) level = Cast<to=7>(a)")],
+    "shifted by half a pixel": [
+        ("RoiAlign<", 'RoiAlign<coordinate_transformation_mode="output_half_pixel", '),
+        *(
+            (
+                f"boxes{n} = Gather(boxes, at{n})",
+                f"a{n} = Gather(boxes, at{n}) boxes{n} = Add(a{n}, half{n})",
+            )
+            for n in range(3)
+        ),
+    ],
     "compress": [(f"Gather(boxes, at{n})", f"Compress<axis=0>(boxes, mask{n})") for n in range(3)],
     "reorder": [
         (

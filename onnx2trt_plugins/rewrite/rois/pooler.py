@@ -52,6 +52,17 @@ def selection_behind(tensor: Tensor) -> Selection | None:
     return None
 
 
+def half_pixel_shift(facts: Facts, align: Node) -> Node | None:
+    """The Add that moves the boxes by half a pixel, for a RoiAlign too old to do that itself."""
+    node, scale = g.producer(align.inputs[1]), align.attrs.get("spatial_scale", 1.0)
+    unaligned = align.attrs.get("coordinate_transformation_mode") == "output_half_pixel"
+    if not (unaligned and scale and g.is_standard(node, "Add", "Sub")):
+        return None
+    amount = facts[node.inputs[1]]
+    half = np.float32((0.5 if node.op == "Sub" else -0.5) / scale)
+    return node if amount.size == 1 and amount.value == half else None
+
+
 def merged_result(facts: Facts, aligns: Sequence[Node]) -> Tensor:
     """The first tensor that holds every level's rows, once dummy rows are cut or order restored."""
     paths = [moves_of(node.outputs[0]) for node in aligns]
@@ -100,10 +111,12 @@ def _is_zero(facts: Facts, tensor: Tensor) -> bool:
     return value is not None and not value.any()
 
 
-def account(facts: Facts, region: Region, area: Area, tests: Sequence[Test]) -> None:
+def account(
+    facts: Facts, region: Region, area: Area, tests: Sequence[Test], shifts: Sequence[Node]
+) -> None:
     """Declines unless all that is not the level formula only moves rows, however many there are."""
     formula, _ = g.upstream([test.mask for test in tests], lambda t: t is tests[0].area)
-    known = {id(node) for node in (*formula, *area.nodes)}
+    known = {id(node) for node in (*formula, *area.nodes, *shifts)}
     for node in region.nodes:
         if id(node) in known:
             continue

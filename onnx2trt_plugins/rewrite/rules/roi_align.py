@@ -38,7 +38,8 @@ def _poolers(ctx: Context) -> list[tuple[list[Node], list[levels.Test]]]:
     """RoiAlign nodes whose boxes are chosen by tests of one area, and whose results merge."""
     chosen: dict[str, list[tuple[Node, Tensor]]] = {}
     for node in ctx.nodes("RoiAlign"):
-        if selection := pooler.selection_behind(node.inputs[1]):
+        shift = pooler.half_pixel_shift(ctx.facts, node)
+        if selection := pooler.selection_behind(shift.inputs[0] if shift else node.inputs[1]):
             # Two poolers on the same boxes differ in where their results end up.
             end = pooler.moves_of(node.outputs[0])[-1]
             chosen.setdefault(end.name, []).append((node, selection.mask))
@@ -119,6 +120,10 @@ def _replace_pooler(edit: Edit, aligns: Sequence[Node], tests: Sequence[levels.T
     least = levels.least_areas(edit, tests)
     ordered = [aligns[index] for index in least]
     op = _pyramid(ordered, list(least.values()), area.offset)
+    shifts = [shift for node in aligns if (shift := pooler.half_pixel_shift(facts, node))]
+    if 0 < len(shifts) < len(aligns):
+        raise Declined("the levels are not pooled alike")
+    op = dataclasses.replace(op, shifted=bool(shifts))
     maps = [node.inputs[0] for node in ordered]
     old = pooler.merged_result(facts, aligns)
 
@@ -132,7 +137,7 @@ def _replace_pooler(edit: Edit, aligns: Sequence[Node], tests: Sequence[levels.T
     new = _pool(edit, op, [boxes, *maps], images)
 
     data = [*area.boxes, *(node.inputs[0] for node in aligns)] + [batch] * (batch is not None)
-    pooler.account(facts, Region(facts, data, [old]), area, tests)
+    pooler.account(facts, Region(facts, data, [old]), area, tests, shifts)
     region = Region(facts, data, [old, new])
     cases, compare = (
         _cases_of_pooler(region, op, area.boxes, len(aligns)),
