@@ -90,6 +90,8 @@ class Sweep:
             return self._values(size) // stride
         if symbol in symbols.terms:
             return self._values(symbols.terms[symbol])
+        if symbol in symbols.minima:
+            return np.asarray(np.minimum(*_fitting(*map(self._values, symbols.minima[symbol]))))
         polynomial = symbols.expand(symbol)
         if (symbol,) in polynomial:
             raise Declined("it depends on the size of a tensor inside the model")
@@ -121,10 +123,14 @@ class Sweep:
                 for other in others:
                     total = _REDUCTIONS[node.op](*_fitting(total, other))
                 return [_pack([total], self.facts[node.outputs[0]].static_shape or ())]
-        elif node.op in ELEMENTWISE or node.op in ("Cast", "Mod"):
-            arrays = np.broadcast_arrays(*map(self._elements, node.inputs))  # type: ignore[assignment]
-            operands = zip(*(array.ravel() for array in arrays), strict=True)
-            results = [evaluate(node, _fitting(*map(self._values, x)), opset)[0] for x in operands]
+        elif node.op in ELEMENTWISE or node.op in ("Cast", "Mod", "Clip", "Relu"):
+            given = [tensor for tensor in node.inputs if tensor.name]
+            arrays = np.broadcast_arrays(*map(self._elements, given))  # type: ignore[assignment]
+            results = []
+            for operands in zip(*(array.ravel() for array in arrays), strict=True):
+                values = iter(_fitting(*map(self._values, operands)))
+                inputs = [next(values) if tensor.name else None for tensor in node.inputs]
+                results.append(evaluate(node, inputs, opset)[0])
             return [_pack(results, arrays[0].shape)]
         raise Declined(f"it depends on the {node.op} {g.label(node)!r}")
 

@@ -98,7 +98,7 @@ class Facts:
             start = self[node.inputs[skipped + i]]
             if start.shape is None:
                 return
-            typed = start.dtype, [*start.shape[i >= carried :]]
+            typed: shapes.Typed = start.dtype, [*start.shape[i >= carried :]]
             assumed[inner.name] = self._fact(inner, typed, Source.DATA, Source.COUNT)
         trial = copy.copy(self)
         trial._facts, trial._entered = self._facts | assumed, set(self._entered)

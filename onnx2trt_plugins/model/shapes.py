@@ -220,7 +220,10 @@ def _resize(node: Node, data: Fact, inputs: Inputs, symbols: Symbols) -> Dims | 
     scales = inputs[2].value if inputs[2] else None
     if scales is None or data.shape is None:
         return None
-    return [dim if scale == 1 else None for dim, scale in zip(data.shape, scales, strict=False)]
+    return [
+        dim if scale == 1 else symbols.dim(("scaled", dim, scale), source_of([dim]))
+        for dim, scale in zip(data.shape, scales.tolist(), strict=False)
+    ]
 
 
 def _along_axis(default: int, sized_by_input: bool) -> Callable[..., Dims | None]:

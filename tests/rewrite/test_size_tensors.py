@@ -13,6 +13,9 @@ CONSTANTS = {
     "third": [3],
     "last": [-1],
     "ten": [10],
+    "pair": 2,
+    "half_way": 0.5,
+    "unit": [[1.0]],
     "column": [-1, 1],
     "w": normal(4, 4),
 }
@@ -68,6 +71,18 @@ PADDABLE |= {
     "without the first": ("y = Slice(r, second, ten)", 2),
     "best few": ("s = Shape<end=1>(r) k = Min(s, third) y, z = TopK<axis=0>(r, k)", 2),
     "sorted": ("a = Gather(score, j) k = Shape(a) y, z = TopK<largest=0>(a, k)", 1),
+    "numbered by image": (
+        "s = Shape<end=1>(r) v = Concat<axis=0>(second, s) h = OneHot(first, pair, v)"
+        " t = Reshape(h, last) c = Tile(unit, t) y = Concat<axis=1>(c, r)",
+        2,
+    ),
+    "as many others": ("s = Shape<end=1>(r) y = Slice(x, first, s)", 2),
+    "before all": ("y = Concat<axis=0>(r, x)", 2),
+    "changed in place": (
+        "a = Gather<axis=1>(r, nought) m = Greater(a, half_way) k = NonZero(m) t = Transpose(k)"
+        " u = GatherND(r, t) v = Neg(u) y = ScatterND(r, t, v)",
+        2,
+    ),
     "framed": ("p = Concat<axis=0>(third, first, second, first) y = Pad(r, p)", 2),
 }
 LACKING = "s = Shape<end=1>(r) e = Sub(ten, s)"

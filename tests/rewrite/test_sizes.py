@@ -33,6 +33,16 @@ def test_a_bound_follows_a_new_profile():
     assert result.run(x=normal(1, 1, 20, 4))[0].shape == (1, 1, 40, 8)
 
 
+def test_same_padding_with_a_clip_is_bounded():
+    text = """m (float[1,1,h,w] x) => (float[?,?,?,?] y) {
+        s = Shape<start=2>(x) f = Cast<to=1>(s) d = Div(f, eight) c = Ceil(d) m = Mul(c, eight)
+        e = Sub(m, f) k = Clip(e, zero) i = Cast<to=7>(k) p = Concat<axis=0>(zeros, i)
+        y = Pad(x, p) }"""
+    result, bound = bounded(parse(text, eight=8.0, zero=0.0, zeros=[0] * 6), (90, 70))
+    assert bound[-2:] == [7, 7]
+    result.agrees(x=normal(1, 1, 9, 17))
+
+
 SPEECH = """m (float[n] x) => (float[1,1,?] y) {
     d = Ceil(x) total = ReduceSum<keepdims=0>(d) length = Cast<to=7>(total)
     [frames] steps = Range(zero, length, one) f = Cast<to=1>(steps) wave = Unsqueeze(f, axes)

@@ -19,7 +19,7 @@ from onnx2trt_plugins.rewrite.rows.twins import Rows, Twins
 _ANY_AXIS = frozenset(ELEMENTWISE) | {
     *("Cast", "Clip", "Mod", "Pow", "Exp", "Log", "Erf", "Sign", "Sin", "Cos", "Atan", "Xor"),
     *("IsNaN", "IsInf", "Sum", "Mean", "Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Gelu", "Mish"),
-    *("Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Softplus", "Identity", "MatMul"),
+    *("Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Softplus", "Identity", "MatMul", "OneHot"),
     *("Transpose", "Squeeze", "Unsqueeze", "Expand", "Tile", "QuantizeLinear", "DequantizeLinear"),
 }
 """Ops that keep rows apart along every axis whose size they keep."""
@@ -38,6 +38,7 @@ _ALONG_AXIS = {
 
 def follow(twins: Twins, node: Node) -> None:
     """Give the node's outputs twins, or decline."""
+    twins.measure(node)
     if node.op in ("Shape", "Size") or _is_shape_arithmetic(twins, node):
         _on_bounds(twins, node)
     elif _only_counts(twins, node):
@@ -186,11 +187,12 @@ def _numbers(twins: Twins, node: Node, index: int, default: list[int]) -> list[D
 
 
 def _slice(twins: Twins, node: Node) -> None:
-    rows = twins.rows.get(node.inputs[0].name)
-    if rows is None:
-        raise _mixes()
     starts, ends = _numbers(twins, node, 1, []), _numbers(twins, node, 2, [])
     axes = _numbers(twins, node, 3, list(range(len(starts))))
+    rows = twins.rows.get(node.inputs[0].name)
+    if rows is None:  # the first `count` rows of a fixed-size tensor
+        axis, _ = twins.row_axis(node.outputs[0])
+        rows = Rows(node.inputs[0], axis, (twins.facts[node.inputs[0]].shape or ())[axis])
     steps = _numbers(twins, node, 4, [1] * len(starts))
     on_rows = [_position(twins, node, axis) == rows.axis for axis in axes]
     if on_rows == [True] and steps == [1] and starts != [0]:
@@ -253,15 +255,18 @@ def _scatter(twins: Twins, node: Node) -> None:
     b = twins.b
     index = twins.rows.get(node.inputs[1].name)
     width = (twins.facts[node.inputs[1]].shape or (None,))[-1]
-    if index is None or twins.axes(node) != {1: 0, 2: 0} or not isinstance(width, int):
+    into, axes = twins.rows.get(node.inputs[0].name), twins.axes(node)
+    if index is None or {0: 0} | axes != {0: 0, 1: 0, 2: 0} or not isinstance(width, int):
         raise _mixes()
     data, _, updates = twins.inputs(node)
     dims = b.Shape(data, end=width)
     spare = b.Mul(dims, [1] + [0] * (width - 1))
-    targets = twins.masked(replace(index, tensor=b.Mod(index.tensor, dims)), spare)
+    if into is not None:  # negative indices count back from the last used row
+        dims = b.Where(np.arange(width) == 0, b.Cast(twins.used(into), to=np.int64), dims)
+    targets = twins.masked(replace(index, tensor=b.Mod(index.tensor, b.Max(dims, 1))), spare)
     longer = b.Concat(data, b.Slice(data, [0], [1], [0]), axis=0)
     (result,) = twins.copy(node, [longer, targets, updates])
-    twins.same(node.outputs[0], b.Slice(result, [0], [-1], [0]))
+    (twins.same if into is None else twins.add)(node.outputs[0], b.Slice(result, [0], [-1], [0]))
 
 
 def _scatter_elements(twins: Twins, node: Node) -> None:

@@ -38,6 +38,14 @@ class Twins:
         """Originals, each with a tensor of the same value that needs no size tensor."""
         self.counts: dict[Dim, Tensor] = {}
         """Data-dependent sizes as 0-D int32 tensors."""
+        self._measured: dict[Dim, tuple[Tensor, int]] = {}
+
+    def measure(self, node: Node) -> None:
+        """Note where the sizes that follow from shapes can be read."""
+        for tensor in node.inputs:
+            fixed = tensor.name and not self.facts[tensor].data_dependent
+            for axis, dim in enumerate(self.facts[tensor].shape or ()) if fixed else ():
+                self._measured.setdefault(dim, (tensor, axis))
 
     def touches(self, tensor: Tensor) -> bool:
         return tensor.name in self.rows or tensor.name in self.bounds
@@ -56,6 +64,8 @@ class Twins:
             b, symbols = self.b, self.facts.symbols
             if isinstance(size, int):
                 self.counts[size] = b.tensor(np.int32(min(size, 2**31 - 1)))
+            elif size in self._measured:
+                self.counts[size] = self.slots(*self._measured[size])
             elif size in symbols.minima:
                 self.counts[size] = b.Min(*map(self.count, symbols.minima[size]))
             else:
@@ -64,10 +74,11 @@ class Twins:
         return self.counts[size]
 
     def _term(self, size: str, atoms: tuple[str, ...], factor: int) -> Tensor:
-        if atoms and (len(atoms) > 1 or factor < 0 or (atoms[0], factor) == (size, 1)):
+        counted = sum(source_of([atom]) >= Source.COUNT for atom in atoms)
+        if counted > 1 or (counted and factor < 0) or (atoms, factor) == ((size,), 1):
             raise Declined("the size of its result does not grow with the count")
         number = self.b.tensor(np.int32(factor))
-        return self.b.Mul(self.count(atoms[0]), number) if atoms else number
+        return functools.reduce(self.b.Mul, map(self.count, atoms), number)
 
     def used(self, rows: Rows) -> Tensor:
         """The number of used rows, where these come first."""

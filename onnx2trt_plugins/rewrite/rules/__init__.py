@@ -20,6 +20,7 @@ from onnx2trt_plugins.rewrite.rules import (
     region_proposals,
     roi_align,
     score_filter,
+    sequences,
     size_tensors,
     spellings,
     top_k,
@@ -31,6 +32,7 @@ RULES: list[Callable[[Context], None]] = [
     settings.check,
     unrolled.apply,
     branches.fold,
+    sequences.apply,
     uint8.apply,
     # Whole stages
     region_proposals.apply,
@@ -50,6 +52,7 @@ RULES: list[Callable[[Context], None]] = [
     settings.apply,
     lengths.apply,
     lengths.widen_convolutions,
+    spellings.expose_counts,
     size_tensors.apply,
     spellings.apply,
     bounds.apply,

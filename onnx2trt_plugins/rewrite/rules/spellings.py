@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.builder import Builder
-from onnx2trt_plugins.model.fact import Source, source_of
+from onnx2trt_plugins.model.evaluate import evaluate
+from onnx2trt_plugins.model.fact import MAX_TERMS, Source, source_of
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.rewrite.context import Context, Edit
 from onnx2trt_plugins.rewrite.rows.plugins import has_size_tensor
@@ -21,6 +24,18 @@ def apply(ctx: Context) -> None:
     if sum(map(has_size_tensor, ctx.plugins())) > 1:
         for node in ctx.nodes("Concat", "MatMul", "ScatterND", "ScatterElements"):
             _share_sizes(ctx, node)
+
+
+def expose_counts(ctx: Context) -> None:
+    """Tracing spells `repeat_interleave` with a OneHot of sizes; as a Gather, facts follow it."""
+    for node in ctx.nodes("OneHot"):
+        indices, depth, values = (ctx.facts[tensor] for tensor in node.inputs)
+        small = ctx.facts[node.outputs[0]].size <= MAX_TERMS
+        if small and values.source == Source.COUNT and indices.value is not None:
+            with ctx.attempt(node.op, node) as edit:
+                (hot,) = evaluate(node, [indices.value, depth.value, np.arange(2)], edit.opset)
+                edit.commit(node.outputs[:], [edit.Gather(node.inputs[2], hot)], "it places sizes")
+            ctx.forget()
 
 
 def _as_matrix(edit: Edit, node: Node) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.evaluate import MOVES, fill_value
+from onnx2trt_plugins.model.fact import Source
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.rewrite.context import Context, Edit
 from onnx2trt_plugins.rewrite.proof import Case
@@ -19,13 +20,19 @@ _UNCHANGED = (
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
 )
 """Ops that give the same numbers on floats."""
+_BLENDS = (
+    "TensorRT has no uint8 inside a model, and runtimes round blended bytes in different ways: "
+    "cast the image to float before it is resized"
+)
 
 
 def apply(ctx: Context) -> None:
     carriers: dict[str, Tensor] = {}
-    for node in ctx.nodes("Cast", "ConstantOfShape", *_WRAPPING, *_UNCHANGED):
+    for node in ctx.nodes("Cast", "ConstantOfShape", "DequantizeLinear", *_WRAPPING, *_UNCHANGED):
         tensors = [t for t in (*node.inputs, *node.outputs) if t.name and _is_byte(ctx, t)]
         if tensors and not _is_boundary(ctx, node, carriers) and not _is_inexact(node):
+            if node.op == "Resize" and node.attrs.get("mode", "nearest") != "nearest":
+                ctx.refuse(node.op, node, _BLENDS)
             with ctx.attempt("uint8", node) as edit:
                 _restate(ctx, edit, node, carriers)
 
@@ -38,6 +45,8 @@ def _is_boundary(ctx: Context, node: Node, carriers: dict[str, Tensor]) -> bool:
     """A Cast of an input or to an output, or a node that moves quantized data."""
     if _is_quantized(ctx, node):
         return True
+    if node.op == "DequantizeLinear":
+        return ctx.facts[node.inputs[1]].size != 1
     if node.op != "Cast":
         return False
     source, result = node.inputs[0], node.outputs[0]
@@ -47,16 +56,17 @@ def _is_boundary(ctx: Context, node: Node, carriers: dict[str, Tensor]) -> bool:
 
 
 def _is_quantized(ctx: Context, node: Node) -> bool:
+    """Whether the bytes are a quantized layer's output or weights, and not an image."""
     sources = g.upstream(node.inputs[:1], lambda t: not _is_byte(ctx, t))[0]
-    readers = [reader for tensor in node.outputs for reader in tensor.outputs]
+    readers = [node, *(reader for tensor in node.outputs for reader in tensor.outputs)]
     return any("Quantize" in n.op or n.op.startswith("QLinear") for n in sources) or any(
-        n.op == "DequantizeLinear" and _is_byte(ctx, n.inputs[0]) for n in readers
+        n.op == "DequantizeLinear" and ctx.facts[n.inputs[0]].source == Source.CONSTANT
+        for n in readers
     )
 
 
 def _is_inexact(node: Node) -> bool:
-    blends = node.op == "Resize" and node.attrs.get("mode", "nearest") != "nearest"
-    return blends or node.attrs.get("reduction", "none") in ("add", "mul")
+    return node.attrs.get("reduction", "none") in ("add", "mul")
 
 
 def _restate(ctx: Context, edit: Edit, node: Node, carriers: dict[str, Tensor]) -> None:
@@ -77,13 +87,16 @@ def _restate(ctx: Context, edit: Edit, node: Node, carriers: dict[str, Tensor]) 
         integers = [edit.cast(tensor, np.int32) for tensor in inputs]
         total = integers[0] if node.op == "Cast" else edit.one(node.op, *integers)
         results = [edit.Cast(edit.Mod(total, np.int32(256)), to=np.float32)]
+    elif node.op == "DequantizeLinear":
+        shifted = inputs[0] if g.optional_input(node, 2) is None else edit.Sub(inputs[0], inputs[2])
+        results = [edit.Mul(edit.cast(shifted, edit.dtype(inputs[1])), inputs[1])]
     else:
         results = edit.many(node.op, len(old), *inputs, **node.attrs)
     pairs = list(zip(old, results, strict=True))
     new = [edit.Cast(result, to=np.uint8) if _is_byte(ctx, t) else result for t, result in pairs]
     reason = "TensorRT has no uint8 inside a model"
-    if node.op in (*_WRAPPING, "Cast"):
-        free = {t.name: t for t in node.inputs if ctx.facts[t].value is None}
+    if node.op in (*_WRAPPING, "Cast", "DequantizeLinear"):
+        free = {t.name: t for t in node.inputs if t.name and ctx.facts[t].value is None}
         case = _every_value(ctx, node, list(free.values()))
         # The carrier stands for its uint8 tensor on the new side.
         stand_ins = {carriers[n].name: case[n].astype(np.float32) for n in free if n in carriers}
