@@ -7,6 +7,7 @@ import glob
 import hashlib
 import os
 import secrets
+import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -117,14 +118,19 @@ def _check_external(tensor: onnx.TensorProto, path: Path) -> Path:
 
 @contextlib.contextmanager
 def atomic(path: Path | str) -> Iterator[Path]:
-    """A temporary path that takes the place of `path` if the block ends without an error."""
-    path = Path(path)
-    temporary = path.with_name(f".{secrets.token_hex(6)}.part")
+    """A temporary path that takes the place of `path` if the block ends without an error.
+
+    As with a plain write, a link stays a link and an older file keeps its permissions.
+    """
+    target = Path(os.path.realpath(path))
+    temporary = target.with_name(f".{secrets.token_hex(6)}.part")
     try:
         yield temporary
         with temporary.open("rb") as written:
             os.fsync(written.fileno())  # some file systems admit only now that they are full
-        temporary.replace(path)
+        if target.exists():
+            shutil.copymode(target, temporary)
+        temporary.replace(target)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from error
     finally:

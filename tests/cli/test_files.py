@@ -170,3 +170,13 @@ def test_a_kill_while_writing_leaves_the_older_output_and_its_data():
     done = subprocess.run([sys.executable, "-c", die, *REWRITE], env=environment())
     assert done.returncode == -signal.SIGKILL
     assert same_results("first/model.onnx", "new.onnx")
+
+
+def test_an_output_that_is_a_link_is_written_through_and_keeps_its_permissions():
+    models.static()
+    Path("store").mkdir()
+    Path("store/v1.onnx").touch(0o600)
+    Path("new.onnx").symlink_to("store/v1.onnx")
+    run(*REWRITE).succeeds()
+    assert Path("new.onnx").is_symlink() and onnx.load("store/v1.onnx").functions
+    assert Path("store/v1.onnx").stat().st_mode & 0o777 == 0o600
