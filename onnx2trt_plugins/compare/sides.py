@@ -65,9 +65,11 @@ class OnnxSide:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
         options.enable_cpu_mem_arena = False
+        # It looks for external data beside the path that it is given.
+        path = self.path if self.model.folder == self.path.parent else self.path.resolve()
         try:
             runtime = ort.InferenceSession(
-                self.path, options, ["CPUExecutionProvider"], enable_fallback=0
+                path, options, ["CPUExecutionProvider"], enable_fallback=0
             )
         except status.NotImplemented:
             self._reference = Session(self.model.to_proto())

@@ -47,13 +47,14 @@ def load(path: os.PathLike[str] | str, leave: Collection[str] = ()) -> Model:
     if (opset := upgrade.opset_of(proto)) > onnx.defs.onnx_opset_version():
         raise UsageError(f"{path} uses opset {opset}; run `pip install --upgrade onnx` to read it")
     _check_size(proto, path)
-    external = filter(uses_external_data, _get_all_tensors(proto))
-    data_files = frozenset(_check_external(tensor, path) for tensor in external)
+    external = list(filter(uses_external_data, _get_all_tensors(proto)))
+    folder = _data_folder(external, path)
+    data_files = frozenset(_check_external(tensor, path, folder) for tensor in external)
     functions = list(proto.functions)
     left = [index for index, function in enumerate(functions) if function.name in leave]
     for index in reversed(left):
         del proto.functions[index]
-    model = from_proto(proto, path.parent)
+    model = from_proto(proto, folder)
     model.data_files = data_files
     if left:  # with the others, which they may call
         model.header.functions.extend(
@@ -103,14 +104,24 @@ def _check_size(proto: onnx.ModelProto, path: Path) -> None:
         raise UsageError(f"{path} has more than {MAX_NODES:,} nodes")
 
 
-def _check_external(tensor: onnx.TensorProto, path: Path) -> Path:
+def _data_folder(external: list[onnx.TensorProto], path: Path) -> Path:
+    """The data of a linked model lies beside the link, or else beside the real file."""
+    names = {ExternalDataInfo(tensor).location for tensor in external}
+    beside = all((path.parent / name).exists() for name in names)
+    return path.parent if beside else path.resolve().parent
+
+
+def _check_external(tensor: onnx.TensorProto, path: Path, folder: Path) -> Path:
     info = ExternalDataInfo(tensor)
-    data = (path.parent / info.location).resolve()
+    data = (folder / info.location).resolve()
     where = f"{path}: tensor {tensor.name!r} lies in {info.location!r}, which"
-    if not data.is_relative_to(path.parent.resolve()):
+    # In a Hugging Face cache, the model and its data are links into one other folder.
+    if not any(map(data.is_relative_to, (folder.resolve(), path.resolve().parent))):
         raise UsageError(f"{where} is outside the model's folder; move the data beside the model")
     if not data.is_file():
         raise UsageError(f"{where} is missing; copy it beside the model")
+    if data.stat().st_nlink > 1:
+        raise UsageError(f"{where} is a hard link, and ONNX reads none; put a copy in its place")
     if (info.offset or 0) + (info.length or 0) > data.stat().st_size:
         raise UsageError(f"{where} is truncated")
     return data

@@ -80,6 +80,11 @@ class Model:
 def embed(tensor: onnx.TensorProto, folder: Path) -> None:
     """Move a tensor's external data, if it has any, into the tensor."""
     if uses_external_data(tensor):
+        for entry in tensor.external_data:
+            # ONNX follows no link; `files.load` has checked where this one leads.
+            if entry.key == "location" and (folder / entry.value).is_symlink():
+                target = (folder / entry.value).resolve()
+                folder, entry.value = target.parent, target.name
         load_external_data_for_tensor(tensor, str(folder))
         tensor.ClearField("data_location")
         tensor.ClearField("external_data")

@@ -180,3 +180,24 @@ def test_an_output_that_is_a_link_is_written_through_and_keeps_its_permissions()
     run(*REWRITE).succeeds()
     assert Path("new.onnx").is_symlink() and onnx.load("store/v1.onnx").functions
     assert Path("store/v1.onnx").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("data_is_linked", [True, False])
+def test_a_linked_model_finds_its_data(data_is_linked):
+    for name in ("blobs", "snapshot"):
+        Path(name).mkdir()
+    models.save(models.weighted(), "plain.onnx")
+    with_external_data("blobs/m.onnx")
+    Path("snapshot/model.onnx").symlink_to("../blobs/m.onnx")
+    if data_is_linked:  # as in a Hugging Face cache
+        Path("blobs/w.data").rename("blobs/3f9a")
+        Path("snapshot/w.data").symlink_to("../blobs/3f9a")
+    run("rewrite", "snapshot/model.onnx", "-o", "new.onnx").succeeds()
+    assert same_results("plain.onnx", "new.onnx")
+    run("compare", "snapshot/model.onnx", "new.onnx").succeeds("PASS")
+
+
+def test_hard_linked_data_names_the_way_out():
+    with_external_data()
+    Path("backup.data").hardlink_to("w.data")
+    run(*REWRITE).fails(2, "'w.data'", "put a copy in its place")
