@@ -4,11 +4,14 @@ import random
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 
 from onnx2trt_plugins.model.runtime import Session
 from onnx2trt_plugins.ops import BoxDetections
+from onnx2trt_plugins.rewrite.boxes import sampling
 from onnx2trt_plugins.rewrite.rules import RULES, box_detections
+from tests import samples
 from tests.boxes.detection_graphs import HEADS, build, feeds, profiles
 from tests.boxes.proposal_graphs import flipped
 from tests.boxes.rewriting import attributes, ops, rewritten, run
@@ -182,3 +185,21 @@ def test_a_detector_of_one_class_is_no_proposal_stage(monkeypatch):
     result, _ = rewritten(build(head), *RULES, profiles=profiles(head))
     assert "BoxDetections" in ops(result)
     assert same(run(build(head), feeds(head, 0)), run(result, feeds(head, 0)))
+
+
+def test_large_heads_are_read_on_smaller_images(monkeypatch):
+    monkeypatch.setattr(sampling, "_WORKABLE", 2**12)
+    fed, plain = [], Session.run
+
+    def recording(session, inputs):
+        fed.extend(np.shape(x)[-1] for x in inputs.values() if np.ndim(x) == 4)
+        return plain(session, inputs)
+
+    original = onnx.load(samples.path("tiny_retinanet"))
+    with monkeypatch.context() as patch:
+        patch.setattr(Session, "run", recording)
+        result, (finding,) = rewritten(original, box_detections.apply)
+    assert finding.action == "replaced"
+    assert max(fed) < 160  # the model resizes each side to at least this
+    inputs = samples.feeds("tiny_retinanet")
+    assert same(run(original, inputs), run(result, inputs))

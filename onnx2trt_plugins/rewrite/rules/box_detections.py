@@ -52,7 +52,14 @@ def apply(ctx: Context) -> None:
             families.setdefault(frozenset(sources(ctx, node.inputs[1]).leaves), []).append(node)
     samples = sampling.samples(ctx) if families else []
     for nodes in families.values():
-        _try(ctx, samples, nodes, starts.at_heads(ctx, nodes[0]))
+        stop, heads = starts.at_heads(ctx, nodes[0]), sources(ctx, nodes[0].inputs[1]).leaves
+        if small := sampling.reduced(ctx, samples, heads.values()):
+            # A model need not run outside its profile, so only its own sizes can decline it.
+            before = len(ctx.findings)
+            _try(ctx, small, nodes, stop)
+            ctx.findings[before:] = [f for f in ctx.findings[before:] if f.action != "declined"]
+        if left := list(filter(g.is_live, nodes)):
+            _try(ctx, samples, left, stop)
         for node in filter(g.is_live, nodes):
             _try_from_boxes(ctx, samples, node)
 
