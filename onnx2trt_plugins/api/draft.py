@@ -15,6 +15,7 @@ from onnx2trt_plugins.engine.library import library_path
 from onnx2trt_plugins.engine.profiles import Input, Profiles, graph_inputs, read_profiles
 from onnx2trt_plugins.errors import ConversionError, UsageError, suggestion
 from onnx2trt_plugins.model import files
+from onnx2trt_plugins.model.axis_names import drop_false_names
 from onnx2trt_plugins.model.graph import Node, all_nodes, is_plugin
 from onnx2trt_plugins.model.model import Model
 from onnx2trt_plugins.model.precision import precision_of
@@ -41,6 +42,8 @@ class Draft:
         report.backend, report.profiles = self.options.backend, self.profiles.shapes
         report.nodes_before = len(all_nodes(self.model.graph))
         self.own.check(self.model)
+        for name in drop_false_names(self.model.graph, self.profiles.shapes):
+            report.notes.append(f"The axes named {name!r} may differ, so they have lost that name.")
         report.findings = rewrite_model(self.model, self.options)
         if self.fp16:
             from onnx2trt_plugins.rewrite.fp16 import to_fp16

@@ -201,3 +201,17 @@ def test_hard_linked_data_names_the_way_out():
     with_external_data()
     Path("backup.data").hardlink_to("w.data")
     run(*REWRITE).fails(2, "'w.data'", "put a copy in its place")
+
+
+@pytest.mark.parametrize(
+    ("name", "high", "kept"),
+    [("?", "9x9", ""), ("", "9x7", ""), ("side", "9x7", ""), ("side", "9x9", "side")],
+)
+def test_axes_of_one_name_that_may_differ_lose_it(name, high, kept):
+    model = models.parse("(float[a, b] x) => (int64[2, k] y) { r = Relu(x)  y = NonZero(r) }")
+    for dim in model.graph.input[0].type.tensor_type.shape.dim:
+        dim.dim_param = name
+    models.save(model)
+    run(*CONVERT, "--min-shapes=2x2", f"--max-shapes={high}", "--save-onnx=new.onnx").succeeds()
+    dims = onnx.load("new.onnx").graph.input[0].type.tensor_type.shape.dim
+    assert [dim.dim_param for dim in dims] == [kept, kept]
