@@ -105,5 +105,6 @@ UNROLLED = """m (float[n,1,h,w] x) => (int64[3,?] a, int64[3,?] b) {
 def test_a_batch_beyond_the_unrolled_one_is_refused():
     model = parse(UNROLLED, first=0, second=1)
     assert rewrite(model, profiles=profile(x=((2, 1, 4, 4), (2, 1, 8, 8)))).size_tensors == 2
-    with pytest.raises(ConversionError, match=r"unrolled for 2 image.*allows 3"):
-        rewrite(model, profiles=profile(x=((2, 1, 4, 4), (3, 1, 8, 8))))
+    for file in (model, rewrite(model).proto):
+        with pytest.raises(ConversionError, match=r"unrolled for 2 image.*allows 3"):
+            rewrite(file, profiles=profile(x=((2, 1, 4, 4), (3, 1, 8, 8))))

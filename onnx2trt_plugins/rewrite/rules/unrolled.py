@@ -9,7 +9,8 @@ from onnx2trt_plugins.rewrite.context import Context
 
 
 def apply(ctx: Context) -> None:
-    if not ctx.options.profiles or not any(ctx.nodes("NonZero", "NonMaxSuppression", "TopK")):
+    selects = any(ctx.nodes("NonZero", "NonMaxSuppression", "TopK")) or any(ctx.plugins())
+    if not ctx.options.profiles or not selects:
         return
     for image in ctx.model.graph.inputs:
         ranges = [profile[image.name] for profile in ctx.options.profiles if image.name in profile]
