@@ -212,8 +212,7 @@ class _Conversion:
                 config = triton.config_path(destination.repository, destination.name)
                 stack.enter_context(files.atomic(config)).write_text(text, encoding="ascii")
             if saved := self.keywords.get("save_onnx"):
-                files.save(draft.model, saved)
-                self.report.onnx = str(saved)
+                draft.save(saved, self.report)
         return libraries + draft.own.libraries
 
     def _load_lines(

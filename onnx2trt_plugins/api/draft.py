@@ -14,7 +14,7 @@ from onnx2trt_plugins.engine.choice import named_backend
 from onnx2trt_plugins.engine.library import library_path
 from onnx2trt_plugins.engine.profiles import Input, Profiles, graph_inputs, read_profiles
 from onnx2trt_plugins.errors import ConversionError, UsageError, suggestion
-from onnx2trt_plugins.model import files
+from onnx2trt_plugins.model import files, validity
 from onnx2trt_plugins.model.axis_names import drop_false_names
 from onnx2trt_plugins.model.graph import Node, all_nodes, is_plugin
 from onnx2trt_plugins.model.model import Model
@@ -64,6 +64,12 @@ class Draft:
             if op not in report.plugins:
                 raise ConversionError(f"--require {op}: {_why_none(op, report)}")
 
+    def save(self, path: PathLike, report: Report) -> None:
+        files.save(self.model, path)
+        report.onnx = str(path)
+        if validity.recorded(self.model):
+            report.notes.append(f"{path} gives the original's results only within its shapes.")
+
     @property
     def plugin_nodes(self) -> list[Node]:
         return [*filter(is_plugin, all_nodes(self.model.graph)), *self.own.nodes(self.model)]
@@ -87,6 +93,7 @@ def load_draft(
     inputs = graph_inputs(model.graph)
     shapes = keywords.get("min_shapes"), keywords.get("opt_shapes"), keywords.get("max_shapes")
     profiles = read_profiles(inputs, *shapes)
+    validity.check(model, profiles.shapes)
     options = RewriteOptions(
         profiles=profiles.shapes,
         backend=named_backend(backend).name if backend else None,

@@ -6,7 +6,6 @@ from onnx2trt_plugins.api.draft import load_draft
 from onnx2trt_plugins.api.keywords import RewriteKeywords, check_keywords
 from onnx2trt_plugins.api.outputs import PathLike
 from onnx2trt_plugins.api.results import Report, reporting
-from onnx2trt_plugins.model import files
 
 
 def rewrite(model: PathLike, output: PathLike, **keywords: Unpack[RewriteKeywords]) -> Report:
@@ -20,6 +19,5 @@ def rewrite(model: PathLike, output: PathLike, **keywords: Unpack[RewriteKeyword
         draft = load_draft(model, keywords, [output])
         draft.rewrite(report)
         draft.finish(report)
-        files.save(draft.model, output)
-        report.onnx = str(output)
+        draft.save(output, report)
     return report

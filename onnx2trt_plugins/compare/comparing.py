@@ -120,10 +120,10 @@ def _shared_inputs(a: Side, b: Side) -> list[Input]:
 
 
 def _profiles(inputs: list[Input], a: Side, b: Side, job: Job) -> Profiles:
-    """The user's, or else an engine's own."""
-    profiles = read_profiles(inputs, *job.shapes)
-    engines = [side for side in (b, a) if isinstance(side, EngineSide)]
-    return engines[0].profiles if engines and not profiles.shapes else profiles
+    """The user's, or else an engine's own, or else those that a file was rewritten for."""
+    sides = sorted((b, a), key=lambda side: isinstance(side, OnnxSide))
+    choices = [read_profiles(inputs, *job.shapes), *(side.profiles for side in sides)]
+    return next((profiles for profiles in choices if profiles.shapes), choices[0])
 
 
 def _criteria(a: Side, b: Side, job: Job) -> Criteria:

@@ -15,7 +15,7 @@ from onnx2trt_plugins.compare.feeds import Feeds
 from onnx2trt_plugins.engine import child, session
 from onnx2trt_plugins.engine.profiles import Input, Profiles, graph_inputs
 from onnx2trt_plugins.errors import ConversionError, UsageError
-from onnx2trt_plugins.model import files
+from onnx2trt_plugins.model import files, validity
 from onnx2trt_plugins.model.graph import all_nodes, is_plugin, is_standard
 from onnx2trt_plugins.model.precision import precision_of
 from onnx2trt_plugins.model.profiles import Profile, ShapeRange
@@ -40,6 +40,8 @@ class OnnxSide:
         self.model = files.load(path)
         self.inputs = graph_inputs(self.model.graph)
         self.precision = precision_of(self.model)
+        shapes = validity.recorded(self.model)
+        self.profiles = Profiles(shapes, [{} for _ in shapes])
         self._runner: Any = None
         self._reference: Session | None = None
 

@@ -215,3 +215,19 @@ def test_axes_of_one_name_that_may_differ_lose_it(name, high, kept):
     run(*CONVERT, "--min-shapes=2x2", f"--max-shapes={high}", "--save-onnx=new.onnx").succeeds()
     dims = onnx.load("new.onnx").graph.input[0].type.tensor_type.shape.dim
     assert [dim.dim_param for dim in dims] == [kept, kept]
+
+
+def test_a_file_that_lost_a_branch_to_its_shapes_is_kept_within_them():
+    models.save(
+        """(float[n] x) => (float[n] y) <int64 limit = {10}> {
+        n = Size(x)  short = Less(n, limit)
+        y = If(short) <then_branch = a () => (float[n] p) { p = Neg(x) },
+                       else_branch = b () => (float[n] q) { q = Relu(x) }> }"""
+    )
+    run(*REWRITE, "--min-shapes=x:2", "--max-shapes=x:8").succeeds("only within its shapes")
+    again = ("rewrite", "new.onnx", "-o", "again.onnx", "--min-shapes=x:3")
+    run(*again, "--max-shapes=x:20").fails(2, "'x' from (2,) to (8,)", "original model")
+    run(*again, "--max-shapes=x:8").succeeds()
+    run("compare", "model.onnx", "again.onnx").succeeds("x:2", "x:8", "PASS")
+    run(*REWRITE, "--min-shapes=x:2", "--max-shapes=x:20").succeeds()
+    assert not onnx.load("new.onnx").metadata_props

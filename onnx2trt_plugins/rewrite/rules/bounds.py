@@ -10,6 +10,7 @@ import numpy as np
 
 from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model import graph as g
+from onnx2trt_plugins.model import validity
 from onnx2trt_plugins.model.builder import Builder
 from onnx2trt_plugins.model.extremes import Sweep
 from onnx2trt_plugins.model.fact import Source
@@ -37,6 +38,8 @@ def apply(ctx: Context) -> None:
                 ctx.note("declined", "Resize", node, f"its size gets no bound, as {reason}")
             continue
         _limit(ctx, node, sizes, bound)
+    if any(map(_is_bound, g.all_nodes(ctx.model.graph))):
+        validity.record(ctx.model, validity.BOUNDS, ctx.options.profiles)
 
 
 def _is_bound(node: Node) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model import graph as g
+from onnx2trt_plugins.model import validity
 from onnx2trt_plugins.model.builder import Builder
 from onnx2trt_plugins.model.fact import Dim, Source
 from onnx2trt_plugins.model.facts import Facts
@@ -33,6 +34,7 @@ def fold(ctx: Context) -> None:
         taken = _same_throughout(ctx, node.inputs[0]) if value is None else bool(value.item())
         if taken is not None:
             ctx.note("restated", "If", node, "every shape within the profile takes one branch")
+            validity.record(ctx.model, validity.BRANCHES, profiles)
             inline_branch(ctx, node, taken)
             ctx.forget()
             normalize(ctx)
