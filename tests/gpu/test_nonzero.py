@@ -57,7 +57,9 @@ def test_every_single_bit(dtype, repeats):
 
 
 @pytest.mark.parametrize("misalign", [False, True])
-@pytest.mark.parametrize("size", [1, 15, 16, 17, 1023, 16384, 16385, 131071, 131072, 131073, 262144])
+@pytest.mark.parametrize(
+    "size", [1, 15, 16, 17, 1023, 16384, 16385, 131071, 131072, 131073, 262144]
+)
 def test_sizes_at_the_kernels_boundaries(size, misalign):
     check(OrderedNonZero(), np.ones(size, np.bool_), misalign=misalign)
 
