@@ -24,17 +24,17 @@ class Verifier:
         draft, options = self.draft, self.draft.options
         rewritten = self.folder / "rewritten.onnx"
         files.save(draft.model, rewritten)
-        if options.static_outputs or options.raw_masks or options.settings:
+        if options.raw_masks or options.settings:
             # These change the results on purpose, so the original is no reference for them.
             self.reference = rewritten
-            plain = replace(options, static_outputs=False, raw_masks=False, settings={})
+            plain = replace(options, raw_masks=False, settings={})
             again = replace(draft, model=files.load(draft.path, draft.own.ops), options=plain)
             again.rewrite(Report("rewrite", str(draft.path)))
             rewritten = self.folder / "unchanged.onnx"
             files.save(again.model, rewritten)
             self.report.notes.append(
-                "The original was compared with a rewrite without --set, --static-outputs and "
-                "--raw-masks, which change the results."
+                "The original was compared with a rewrite without --set and --raw-masks, "
+                "which change the results."
             )
         self._compare(draft.path, rewritten, "the rewritten model")
 

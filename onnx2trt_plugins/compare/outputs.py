@@ -9,6 +9,7 @@ import numpy as np
 from onnx2trt_plugins.compare.criteria import EVERY_OUTPUT, Criteria
 from onnx2trt_plugins.compare.detections import SetComparison
 from onnx2trt_plugins.compare.layout import find_layouts
+from onnx2trt_plugins.compare.padding import only_padding, unpadded
 from onnx2trt_plugins.compare.results import Check
 from onnx2trt_plugins.compare.tensors import compare_tensors
 from onnx2trt_plugins.errors import UsageError
@@ -39,6 +40,7 @@ def compare_outputs(a: Mapping[str, Any], b: Mapping[str, Any], criteria: Criter
     """One check for each output of A, in order. Outputs that only B has are not looked at."""
     _check_names(a, criteria)
     a, b = _flatten(a), _flatten(b)
+    b = unpadded(b, a)
     shared = {name: value for name, value in a.items() if name in b}
     checks: dict[str, Check] = {}
     groups = []
@@ -55,7 +57,8 @@ def compare_outputs(a: Mapping[str, Any], b: Mapping[str, Any], criteria: Criter
             checks[name] = Check(name, "set", True, "counts the detections on both sides")
         else:
             checks[name] = compare_tensors(name, a[name], b[name], criteria.tolerance(name))
-    return [checks[name] for name in a]
+    blank = only_padding(a)
+    return [replace(checks[name], compared=0) if name in blank else checks[name] for name in a]
 
 
 def _flatten(outputs: Mapping[str, Any]) -> dict[str, np.ndarray]:

@@ -171,9 +171,16 @@ def test_verify_compares_before_writing_and_says_that_no_engine_ran():
 
 
 def test_verify_allows_for_options_that_change_the_outputs():
-    models.static()
-    run(*CONVERT, "--verify", "--static-outputs", "--report=report.json").succeeds("without --set")
+    models.save("(float[2] x) => (float[4] y) <int64[2] p = {1, 1}> { y = Pad(x, p) }")
+    run(*CONVERT, "--verify", "--set=DynamicPad.value=3").succeeds("without --set")
+
+
+def test_verify_checks_static_outputs_against_the_original():
+    models.save(models.weighted())
+    flags = ("--verify", "--static-outputs", "--report=report.json", "--save-onnx=new.onnx")
+    assert "without" not in run(*CONVERT, *flags).succeeds("Verified").out
     assert all(-1 not in entry["shape"] for entry in report()["engine"]["outputs"])
+    run("compare", "model.onnx", "new.onnx").succeeds("PASS")
 
 
 def test_a_terminal_gets_a_progress_bar():
