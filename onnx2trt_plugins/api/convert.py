@@ -14,7 +14,13 @@ from onnx2trt_plugins.api import extents
 from onnx2trt_plugins.api.command_line import convert_command
 from onnx2trt_plugins.api.destination import Destination
 from onnx2trt_plugins.api.draft import Draft, load_draft
-from onnx2trt_plugins.api.keywords import ConvertKeywords, check_keywords, flag_of, texts
+from onnx2trt_plugins.api.keywords import (
+    ConvertKeywords,
+    check_keywords,
+    flag_of,
+    texts,
+    verify_keywords,
+)
 from onnx2trt_plugins.api.outputs import PathLike
 from onnx2trt_plugins.api.results import Engine, Report, reporting
 from onnx2trt_plugins.backends import BACKENDS, Backend
@@ -132,11 +138,10 @@ class _Conversion:
         self.progress("Rewriting", 0.0)
         self.draft.rewrite(self.report)
         verifier = None
-        if verify := self.keywords.get("verify"):
+        if (asked := verify_keywords(self.keywords)) is not None:
             from onnx2trt_plugins.api.verify import Verifier
 
             self.progress("Comparing", 0.0)
-            asked = {} if isinstance(verify, bool) else verify
             shapes = {name: value for name, value in self.keywords.items() if "_shapes" in name}
             verifier = Verifier(self.draft, {**shapes, **asked}, self.report, self.folder)
             verifier.check_rewrite()

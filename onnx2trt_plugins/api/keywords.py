@@ -71,6 +71,12 @@ def check_keywords(given: Mapping[str, Any], allowed: type) -> None:
             raise TypeError(f"unexpected keyword argument {keyword!r}{hint}")
 
 
+def verify_keywords(keywords: ConvertKeywords) -> Mapping[str, Any] | None:
+    """What `verify` passes to `compare`; None if it is off. An empty dict turns it on."""
+    verify = keywords.get("verify")
+    return verify if isinstance(verify, Mapping) else {} if verify else None
+
+
 def texts(value: Texts) -> list[str]:
     return [text.strip() for text in ([value] if isinstance(value, str) else value)]
 

@@ -108,6 +108,9 @@ class Comparison:
     engine_ran: bool = False
     notes: list[str] = field(default_factory=list)
 
+    def __bool__(self) -> bool:
+        return self.passed
+
     @property
     def has_evidence(self) -> bool:
         return any(check.compared for case in self.cases for check in case.outputs)

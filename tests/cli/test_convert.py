@@ -253,3 +253,9 @@ def test_a_float64_input_is_said_to_become_float32():
     models.save("(double[2] x) => (double[2] y) { y = Add(x, x) }")
     run(*CONVERT, "--report=report.json").succeeds("input 'x' is float32")
     assert report()["engine"]["inputs"][0]["dtype"] == "FLOAT"
+
+
+def test_checks_from_python_can_fail():
+    a, b = (models.save(models.weighted(seed), f"{seed}.onnx") for seed in (0, 1))
+    assert onnx2trt_plugins.compare(a, a) and not onnx2trt_plugins.compare(a, b)
+    assert len(onnx2trt_plugins.convert(a, "model.engine", verify={}).verification) == 1
