@@ -24,6 +24,18 @@ class Declined(ConversionError):
     """A rule leaves a subgraph as it is; the message says why."""
 
 
+def describe(error: Exception) -> str:
+    """The message for a failure, also for one that nothing foresaw."""
+    if isinstance(error, Error):
+        return str(error)
+    return f"unexpected {type(error).__name__}: {error} (--debug shows where)"
+
+
+def is_usage(error: Exception) -> bool:
+    """Whether the call or a file is at fault, and not the model."""
+    return isinstance(error, UsageError) or (isinstance(error, OSError) and bool(error.errno))
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, or else a few of them."""
     names = {name.lower(): name for name in known}

@@ -12,13 +12,13 @@ from onnx2trt_plugins.compare.capture import plugin_nodes
 from onnx2trt_plugins.compare.criteria import DEFAULTS, EVERY_OUTPUT, Criteria
 from onnx2trt_plugins.compare.junit import junit_xml
 from onnx2trt_plugins.compare.page import html_page
-from onnx2trt_plugins.compare.results import Comparison
+from onnx2trt_plugins.compare.results import Case, Check, Comparison
 from onnx2trt_plugins.compare.sides import is_engine
 from onnx2trt_plugins.compare.sources import Given
 from onnx2trt_plugins.engine import choice, gpu, process
 from onnx2trt_plugins.engine.library import library_path
 from onnx2trt_plugins.engine.profiles import Shapes, graph_inputs, read_profiles
-from onnx2trt_plugins.errors import ConversionError, UsageError
+from onnx2trt_plugins.errors import ConversionError, UsageError, describe, is_usage
 from onnx2trt_plugins.model import files
 from onnx2trt_plugins.report import write_report
 from onnx2trt_plugins.rewrite.options import RewriteOptions
@@ -88,21 +88,33 @@ def compare(
         precision,
         pictures=html is not None,
     )
-    with tempfile.TemporaryDirectory(prefix="onnx2trt-") as folder:
-        if plugins:
-            job = replace(job, replayed=_file_with_plugins(job, Path(folder)))
-        comparison = _run(job, backend, plugin_libs)
+    try:
+        with tempfile.TemporaryDirectory(prefix="onnx2trt-") as folder:
+            if plugins:
+                job = replace(job, replayed=_file_with_plugins(job, Path(folder)))
+            comparison = _run(job, backend, plugin_libs)
+    except Exception as error:
+        if not is_usage(error):  # a CI job must not read an earlier run's pass
+            case = Case("all inputs", {}, [Check("compare", "run", False, describe(error))])
+            _write(Comparison(str(a), str(b), precision or "fp32", [case]), report, junit, html)
+        raise
     if job.replayed not in (None, job.a, job.b):
         comparison.notes.append(
             "Neither file holds plugin nodes, so a default rewrite was replayed."
         )
+    _write(comparison, report, junit, html)
+    return comparison
+
+
+def _write(
+    comparison: Comparison, report: PathLike | None, junit: PathLike | None, html: PathLike | None
+) -> None:
     if report is not None:
         write_report(report, "compare", comparison.to_json())
     for path, render in ((junit, junit_xml), (html, html_page)):
         if path is not None:
             with files.atomic(Path(path)) as temporary:
                 temporary.write_bytes(render(comparison))
-    return comparison
 
 
 def _by_output(value: ByOutput) -> Mapping[str, float]:

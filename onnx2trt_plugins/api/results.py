@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from onnx2trt_plugins.api.outputs import PathLike
 from onnx2trt_plugins.engine.network import Binding, Refusal
-from onnx2trt_plugins.errors import ConversionError
+from onnx2trt_plugins.errors import describe, is_usage
 from onnx2trt_plugins.model import files
 from onnx2trt_plugins.model.profiles import Profile
 from onnx2trt_plugins.report import write_report
@@ -67,9 +67,9 @@ def reporting(report: Report, path: PathLike | None) -> Iterator[Report]:
     try:
         with files.blaming_damage(report.model):
             yield report
-    except ConversionError as error:
-        report.status, report.error = "failed", str(error)
-        if path is not None:
+    except Exception as error:
+        report.status, report.error = "failed", describe(error)
+        if path is not None and not is_usage(error):
             write_report(path, report.command, asdict(report))
         raise
     if path is not None:

@@ -10,7 +10,7 @@ import click
 
 from onnx2trt_plugins import __version__
 from onnx2trt_plugins.cli.printing import complain
-from onnx2trt_plugins.errors import Error
+from onnx2trt_plugins.errors import Error, describe
 
 #: Each is a module here that defines `command` and imports nothing heavy until it runs.
 COMMANDS = ("convert", "rewrite", "inspect", "compare", "bench", "plugins", "doctor")
@@ -75,7 +75,7 @@ def report_failure(error: Exception, subject: str = "") -> int:
         where = f"{error.filename}: " if error.filename else ""
         message, code = where + os.strerror(error.errno), 2
     else:
-        message, code = f"unexpected {type(error).__name__}: {error} (--debug shows where)", 1
+        message, code = describe(error), 1
     complain(f"{subject}: {message}" if subject else message)
     return code
 

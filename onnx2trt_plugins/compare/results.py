@@ -94,7 +94,7 @@ class Case:
     @property
     def title(self) -> str:
         shapes = (f"{name}:{'x'.join(map(str, shape))}" for name, shape in self.shapes.items())
-        return f"{self.name} ({', '.join(shapes)})"
+        return f"{self.name} ({', '.join(shapes)})" if self.shapes else self.name
 
 
 @dataclass

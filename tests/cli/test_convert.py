@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 import onnx2trt_plugins
-from onnx2trt_plugins.api import verify
+from onnx2trt_plugins.api import draft, verify
 from onnx2trt_plugins.engine.library import library_path
 from tests import samples
 from tests.cli import models
@@ -259,3 +259,17 @@ def test_checks_from_python_can_fail():
     a, b = (models.save(models.weighted(seed), f"{seed}.onnx") for seed in (0, 1))
     assert onnx2trt_plugins.compare(a, a) and not onnx2trt_plugins.compare(a, b)
     assert len(onnx2trt_plugins.convert(a, "model.engine", verify={}).verification) == 1
+
+
+def test_no_report_of_a_pass_outlives_a_failure(monkeypatch):
+    models.static()
+    reports = ("--report=report.json", "--junit=junit.xml", "--html=page.html")
+    run("compare", "model.onnx", "model.onnx", *reports).succeeds()
+    Path("model.engine").write_bytes(b"ftrt")
+    run("compare", "model.onnx", "model.engine", *reports).fails(1, "no GPU")
+    assert report()["passed"] is False and "no GPU" in report()["summary"]
+    assert "<failure" in Path("junit.xml").read_text() and "no GPU" in Path("page.html").read_text()
+
+    monkeypatch.setattr(draft, "rewrite_model", lambda *_: 1 / 0)
+    run(*CONVERT, reports[0]).fails(1, "unexpected ZeroDivisionError")
+    assert report()["status"] == "failed" and "ZeroDivisionError" in report()["error"]
