@@ -227,7 +227,7 @@ class _Conversion:
         ours = sum(count for op, count in self.report.plugins.items() if op in OPS)
         lines = {
             "python": loading.python_lines(*arguments, stock=built.plugin_layers > ours),
-            "trtexec": loading.trtexec_line(*arguments),
+            "trtexec": loading.trtexec_line(*arguments, self._opt_shapes(built)),
         }
         if destination.repository:
             folder = destination.engines[-1].parent
@@ -236,3 +236,10 @@ class _Conversion:
             host_code = loading.needs_host_code(libraries, self.options)
             lines["triton"] = triton.server_line(destination.repository, served, host_code)
         return lines
+
+    def _opt_shapes(self, built: builder.Built) -> dict[str, tuple[int, ...]]:
+        """Of the first profile, for the inputs that the engine leaves open."""
+        profiles = self.draft.profiles
+        first = profiles.shapes[0] | profiles.values[0] if profiles.shapes else {}
+        dynamic = (x.name for x in built.inputs if -1 in x.shape or x.is_shape_tensor)
+        return {name: first[name].opt for name in dynamic}

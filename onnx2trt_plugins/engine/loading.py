@@ -1,11 +1,12 @@
 """The lines that load a finished engine."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from onnx2trt_plugins.backends import Backend
 from onnx2trt_plugins.engine.options import BuildOptions
+from onnx2trt_plugins.engine.shape_text import format_dims
 
 
 def python_lines(
@@ -27,9 +28,18 @@ def python_lines(
 
 
 def trtexec_line(
-    backend: Backend, engine: Path, libraries: Sequence[Path], options: BuildOptions
+    backend: Backend,
+    engine: Path,
+    libraries: Sequence[Path],
+    options: BuildOptions,
+    shapes: Mapping[str, Sequence[int]],
 ) -> str:
+    """Without `shapes`, trtexec sets each dynamic size to 1, which few profiles allow."""
     words = [backend.trtexec, f"--loadEngine={engine}"]
+    if shapes:
+        names = (f"'{name}'" if ":" in name else name for name in shapes)
+        pairs = zip(names, map(format_dims, shapes.values()), strict=True)
+        words.append(f"--shapes={','.join(map(':'.join, pairs))}")
     if not options.embed:
         words += [f"--staticPlugins={_as_file(library)}" for library in libraries]
     if needs_host_code(libraries, options):

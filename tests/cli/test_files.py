@@ -1,4 +1,5 @@
 import resource
+import shlex
 import shutil
 import signal
 import subprocess
@@ -77,7 +78,8 @@ def test_input_names_with_colons_slashes_and_brackets():
     graph = "(float[n] a, float[n] b, float[1] c) => (float[n] y) { y = Sum(a, b, c) }"
     models.save(models.renamed(models.parse(graph), a="net/in:0", b="x[0]", c="*"))
     shapes = ("--min-shapes=net/in:0:1,x[0]:[1]", "--max-shapes='net/in:0':9,x[0]:9")
-    run(*CONVERT, *shapes, "--verify").succeeds()
+    result = run(*CONVERT, *shapes, "--verify").succeeds()
+    assert "--shapes='net/in:0':9,x[0]:9" in shlex.split(result.out.splitlines()[-1])
 
 
 def test_an_old_file_with_initializers_as_inputs():
