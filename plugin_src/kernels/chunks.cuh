@@ -13,7 +13,8 @@ __host__ __device__ inline uint32_t misalignment(const void* pointer) {
 }
 
 // 16 bytes from any address. Loading and realigning are apart so that several loads can be in
-// flight. It reads the whole of each aligned chunk that it touches: the caller keeps those in bounds.
+// flight. It reads the whole of each aligned chunk that it touches: the caller keeps those in
+// bounds.
 struct UnalignedChunk {
   uint4 low, high;
   uint32_t skip;

@@ -17,7 +17,7 @@ constexpr uint32_t kMinStep = 8 * 32;
 constexpr uint32_t kEnoughWarps = 2048;
 constexpr uint32_t kStaged = kMaxStep + 256;
 constexpr uint32_t kStepsPerFlush = 65536 / kMaxStep;  // staged offsets have 16 bits
-constexpr int kStores = 4;                          // that a lane has under way at once
+constexpr int kStores = 4;                             // that a lane has under way at once
 
 // For a grid of kMaxBlocks to run in one wave on the GPUs that have 2048 threads a multiprocessor.
 #if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
@@ -42,7 +42,8 @@ struct Marks {
   __device__ uint32_t endStep() const { return min(warp() * steps + steps, totalSteps); }
 };
 
-// One word of bits for each lane, of the step that starts at `position`; sets `index` to its number.
+// One word of bits for each lane, of the step that starts at `position`; sets `index` to its
+// number.
 template <typename T>
 __device__ uint32_t markWholeStep(const NonZeroBits<T>& in, uint32_t position, uint32_t size,
                                   uint32_t& index) {
@@ -56,7 +57,8 @@ __device__ uint32_t markWholeStep(const NonZeroBits<T>& in, uint32_t position, u
     const uint4 chunk = (i * 32 + lane) * kPerChunk < size ? __ldcs(chunks + i * 32) : uint4{};
     word |= in.bits(chunk) << i * kPerChunk;
   }
-  // A lane holds one piece of kLoads words. Transposing among kLoads lanes gives each one whole word.
+  // A lane holds one piece of kLoads words. Transposing among kLoads lanes gives each one whole
+  // word.
 #pragma unroll
   for (uint32_t distance = 1; distance < kLoads; distance *= 2) {
     const uint32_t width = distance * kPerChunk;
@@ -142,7 +144,8 @@ __device__ void writeAxis(const Stage& stage, Divisor<uint32_t> stride, Divisor<
     uint32_t values[kStores];
 #pragma unroll
     for (int k = 0; k < kStores; ++k) {
-      const uint32_t above = stride.divide(stage.base + stage.offsets[min(uint32_t(i + k * step), stage.size - 1)]);
+      const uint32_t above =
+          stride.divide(stage.base + stage.offsets[min(uint32_t(i + k * step), stage.size - 1)]);
       values[k] = above - size.divide(above) * size.value;
     }
 #pragma unroll
@@ -159,7 +162,9 @@ __device__ void flush(const Stage& stage, const Output& out, const Strides& stri
   const int lane = threadIdx.x % 32;
   Index* indices = static_cast<Index*>(out.indices);
   // Lanes start before the stretch, so that each store of the warp fills whole lines.
-  const auto skew = [](Index* to) { return int(reinterpret_cast<uintptr_t>(to) % 128 / sizeof(Index)); };
+  const auto skew = [](Index* to) {
+    return int(reinterpret_cast<uintptr_t>(to) % 128 / sizeof(Index));
+  };
   __syncwarp();
   if (stage.size <= 96 && (!out.transposed || out.rank == 1)) {
 #pragma unroll 1
@@ -232,7 +237,8 @@ Marks splitWorkspace(Workspace& workspace, int64_t positions) {
   Marks marks;
   // Short steps spread a small input, whose result may be large, over the whole GPU.
   marks.stepSize = kMaxStep;
-  while (marks.stepSize > kMinStep && positions < marks.stepSize * kEnoughWarps) marks.stepSize /= 2;
+  while (marks.stepSize > kMinStep && positions < marks.stepSize * kEnoughWarps)
+    marks.stepSize /= 2;
   marks.totalSteps = ceilDiv(positions, marks.stepSize);
   marks.steps = ceilDiv(marks.totalSteps, kMaxBlocks * kWarps);
   marks.blockCounts = workspace.take<uint32_t>(kMaxBlocks);

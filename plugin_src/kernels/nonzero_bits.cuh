@@ -13,7 +13,7 @@ struct NonZeroBits {
   static constexpr uint32_t kNowhere = 0xf0000000;  // a position past any tensor
 
   const T* origin;
-  uint32_t first, end;  // the tensor's positions
+  uint32_t first, end;   // the tensor's positions
   uint32_t significant;  // the bits of an element's top word that count: all but float signs
 
   NonZeroBits(const void* input, int64_t elements, bool floating) {
@@ -57,8 +57,8 @@ struct NonZeroBits {
 
   __device__ uint32_t bits(uint4 chunk) const {
     if constexpr (sizeof(T) == 8) {
-      return (((chunk.y & significant) | chunk.x) != 0) |
-             (((chunk.w & significant) | chunk.z) != 0) << 1;
+      return (((chunk.y & significant) | chunk.x) != 0) | (((chunk.w & significant) | chunk.z) != 0)
+                                                              << 1;
     } else {
       constexpr int kPerWord = 4 / sizeof(T);
       return wordBits(chunk.x) | wordBits(chunk.y) << kPerWord | wordBits(chunk.z) << 2 * kPerWord |

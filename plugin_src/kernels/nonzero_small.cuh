@@ -10,7 +10,7 @@
 namespace onnx2trt_plugins::nonzero {
 
 constexpr int64_t kMaxThreads = 1024;
-constexpr int64_t kClusterBlocks = 8;  // the most that every GPU with clusters takes
+constexpr int64_t kClusterBlocks = 8;        // the most that every GPU with clusters takes
 constexpr int64_t kClusterValues = 1 << 18;  // more indices than this want more blocks
 
 // Up to 16 KB. A thread writes one element's index. Each block counts the whole input, a chunk a
@@ -63,7 +63,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   const uint32_t found = warpSum(warpCount);
   __cluster_barrier_wait();  // every block has started, so its shared memory exists
   if (threadIdx.x < kClusterBlocks) {
-    *static_cast<uint32_t*>(__cluster_map_shared_rank(blockCounts + blockIdx.x, threadIdx.x)) = found;
+    *static_cast<uint32_t*>(__cluster_map_shared_rank(blockCounts + blockIdx.x, threadIdx.x)) =
+        found;
   }
   __cluster_barrier_arrive();
   listBits(bits, offset, offsets + warpSum(lane < warp ? warpCount : 0) + upTo);

@@ -1,5 +1,5 @@
-// A warp takes a stretch of the output, so its stores are aligned whatever the amounts are. Its
-// lanes first find the input row of each row in the stretch; the outer axes then cost nothing more.
+// The kernels walk the output, so their stores are aligned whatever the amounts are. They first
+// find the input row of each row that they write; the outer axes then cost nothing more.
 #include "kernels/pad.h"
 
 #include <algorithm>
@@ -15,9 +15,9 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * 32;
 constexpr int kChunksPerThread = 4;
-constexpr int kElementsPerThread = 16;
+constexpr int kRowThreads = 256;
 constexpr int kEdgesPerThread = 2;
-constexpr int64_t kShortRowBytes = 128;  // shorter rows leave too few whole chunks
+constexpr int64_t kShortRowBytes = 256;    // such rows have too few whole chunks
 constexpr int64_t kFewElements = 1 << 18;  // about as many as a large GPU has threads
 
 template <typename T, typename Index>
@@ -32,49 +32,71 @@ struct Tensors {
 
   __device__ T value() const { return valueOnDevice ? __ldg(valueOnDevice) : valueOnHost; }
 
+  __device__ bool isSafe(Index offset) const { return offset - firstSafe < safeStarts; }
+
   __device__ T read(Index rowStart, Index offset, T fill) const {
     const bool filled = rowStart == kFill<Index> || offset == kFill<Index>;
     return filled ? fill : __ldg(input + (rowStart + offset));
   }
 };
 
-template <int N, typename T, typename Index>
+// For a small tensor only the latency counts: a thread an element.
+template <typename T, typename Index>
 __global__ void __launch_bounds__(kThreads)
     padElements(Tensors<T, Index> tensors, const __grid_constant__ PadLayout<Index> layout) {
-  __shared__ Index rowStarts[kWarps][32 * N];
-  const uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const Index start = (Index{blockIdx.x} * kWarps + warp) * 32 * N;
-  const Index end = min(start + 32 * N, tensors.elements);
-  const Index firstRow = layout.rowLength.divide(start);
+  const Index element = blockIdx.x * kThreads + threadIdx.x, row = layout.rowLength.divide(element);
+  if (element >= tensors.elements) return;
   const T fill = tensors.value();
-  const AxisMap<Index> map = layout.rowMap();
-  if constexpr (N > 1) {
-    const Index lastRow = layout.rowLength.divide(end - 1);
-    for (Index row = firstRow + lane; row <= lastRow; row += 32) {
-      rowStarts[warp][row - firstRow] = layout.rowStart(row);
-    }
-    __syncwarp();
+  const Index column = layout.column(layout.rowMap(), element - row * layout.rowLength.value);
+  tensors.output[element] = tensors.read(layout.rowStart(row), column, fill);
+}
+
+template <typename T, typename Index>
+constexpr int kPasses = sizeof(T) == 8 || sizeof(Index) == 8 ? 8 : 16;
+
+// For short rows. A block takes whole rows, `passRows` at a time, so a thread keeps one column and
+// maps it once. The rows gather in shared memory, and leave it in chunks.
+template <typename T, typename Index>
+__global__ void __launch_bounds__(kRowThreads)
+    padRows(Tensors<T, Index> tensors, const __grid_constant__ PadLayout<Index> layout,
+            uint32_t passRows) {
+  constexpr uint32_t kPerChunk = kChunkBytes / sizeof(T), kCount = kPasses<T, Index>;
+  __shared__ Index rowStarts[kCount * kRowThreads];
+  __shared__ uint4 tileChunks[kCount * kRowThreads / kPerChunk + 1];
+  const uint32_t length = layout.rowLength.value, rows = kCount * passRows;
+  const Index firstRow = Index{blockIdx.x} * rows, start = firstRow * length;
+  const uint32_t size = min(tensors.elements - start, Index{rows * length});
+  const T fill = tensors.value();
+#pragma unroll 1
+  for (uint32_t row = threadIdx.x; row < rows; row += blockDim.x) {
+    rowStarts[row] = row * length < size ? layout.rowStart(firstRow + row) : kFill<Index>;
   }
-  if (start >= end) return;
-  T values[N];
-  const auto gather = [&](auto column) {
+  const uint32_t row = layout.rowLength.divide(threadIdx.x);
+  const Index column = layout.column(layout.rowMap(), threadIdx.x - row * length);
+  // The tile lies in its chunks as it will in the output's.
+  const uint32_t lead = (start + tensors.lead) % kPerChunk;
+  T* tile = reinterpret_cast<T*>(tileChunks) + lead;
+  __syncthreads();
+
+  if (row < passRows) {
+    T values[kCount];
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const Index element = min(start + i * 32 + lane, end - 1);
-      const Index row = layout.rowLength.divide(element);
-      values[i] = tensors.read(N > 1 ? rowStarts[warp][row - firstRow] : layout.rowStart(row),
-                               column(element - row * layout.rowLength.value), fill);
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = tensors.read(rowStarts[i * passRows + row], column, fill);
     }
-  };
-  // Apart, constant mode has no branch between its loads.
-  if (N > 1 && map.kept == 0) {
-    gather([&](Index column) { return layout.interiorColumn(map, column); });
-  } else {
-    gather([&](Index column) { return layout.column(map, column); });
-  }
 #pragma unroll
-  for (int i = 0; i < N; ++i) {
-    if (start + i * 32 + lane < end) (tensors.output + (start + lane))[i * 32] = values[i];
+    for (int i = 0; i < kCount; ++i) tile[i * passRows * length + threadIdx.x] = values[i];
+  }
+  __syncthreads();
+
+  T* output = tensors.output + start;
+  const uint32_t head = min((kPerChunk - lead) % kPerChunk, size);
+  const uint32_t chunks = (size - head) / kPerChunk;
+  const uint32_t loose = threadIdx.x < head ? threadIdx.x : threadIdx.x + chunks * kPerChunk;
+  if (loose < size) output[loose] = tile[loose];
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x; i < chunks; i += blockDim.x) {
+    reinterpret_cast<uint4*>(output + head)[i] = reinterpret_cast<const uint4*>(tile + head)[i];
   }
 }
 
@@ -85,8 +107,8 @@ __device__ uint4 repeated(T value) {
   return {low, high, low, high};
 }
 
-// A thread writes 16-byte chunks. Most are one run of the input or all fill. The few that cross an
-// edge are listed, and the whole warp shares out their elements, so that no lane waits on another.
+// For long rows. A thread writes 16-byte chunks, most of which are one run of the input or all
+// fill. The few that cross an edge are listed, and the whole warp shares out their elements.
 template <typename T, typename Index>
 __global__ void __launch_bounds__(kThreads)
     padChunks(Tensors<T, Index> tensors, const __grid_constant__ PadLayout<Index> layout) {
@@ -113,7 +135,7 @@ __global__ void __launch_bounds__(kThreads)
     const auto run = layout.run(map, element - row * layout.rowLength.value, kPerChunk);
     const bool whole = element < tensors.elements && run.length >= kPerChunk;
     const bool filled = from == kFill<Index> || run.offset == kFill<Index>;
-    stored[i] = whole && (filled || from + run.offset - tensors.firstSafe < tensors.safeStarts);
+    stored[i] = whole && (filled || tensors.isSafe(from + run.offset));
     chunks[i].low = repeated(fill);
     chunks[i].skip = 0;
     if (stored[i] && !filled) chunks[i].load(tensors.input + (from + run.offset));
@@ -139,8 +161,8 @@ __global__ void __launch_bounds__(kThreads)
       const Index row = layout.rowLength.divide(elements[i]);
       const Index from = __shfl_sync(kAllLanes, rowStart, row - firstRow);
       if (elements[i] >= tensors.elements) continue;
-      values[i] = tensors.read(
-          from, layout.column(map, elements[i] - row * layout.rowLength.value), fill);
+      values[i] =
+          tensors.read(from, layout.column(map, elements[i] - row * layout.rowLength.value), fill);
     }
 #pragma unroll
     for (int i = 0; i < kEdgesPerThread; ++i) {
@@ -179,13 +201,14 @@ cudaError_t launchPad(const PadProblem& problem, int64_t inputs, int64_t outputs
   const PadLayout<Index> layout(problem);
   if constexpr (sizeof(Index) == 4) {
     if (outputs <= kFewElements) {
-      padElements<1><<<ceilDiv(outputs, kThreads), kThreads, 0, stream>>>(tensors, layout);
+      padElements<<<ceilDiv(outputs, kThreads), kThreads, 0, stream>>>(tensors, layout);
       return cudaGetLastError();
     }
   }
-  if (layout.rowLength.value * sizeof(T) < kShortRowBytes) {
-    const uint32_t blocks = ceilDiv(outputs, kThreads * kElementsPerThread);
-    padElements<kElementsPerThread><<<blocks, kThreads, 0, stream>>>(tensors, layout);
+  if (const int64_t length = layout.rowLength.value; length * sizeof(T) <= kShortRowBytes) {
+    const int64_t passRows = kRowThreads / length;
+    const uint32_t blocks = ceilDiv(outputs, kPasses<T, Index> * passRows * length);
+    padRows<<<blocks, ceilDiv(passRows * length, 32) * 32, 0, stream>>>(tensors, layout, passRows);
     return cudaGetLastError();
   }
   const int64_t bytes = (outputs + tensors.lead) * sizeof(T);
@@ -205,8 +228,9 @@ cudaError_t pad(const PadProblem& problem, cudaStream_t stream) {
   if (outputs == 0) return cudaSuccess;
   return withWidth(problem.elementBytes, [&](auto zero) {
     using T = decltype(zero);
-    return inputs + outputs <= INT32_MAX - 65536 ? launchPad<T, uint32_t>(problem, inputs, outputs, stream)
-                                         : launchPad<T, uint64_t>(problem, inputs, outputs, stream);
+    return inputs + outputs <= INT32_MAX - 65536
+               ? launchPad<T, uint32_t>(problem, inputs, outputs, stream)
+               : launchPad<T, uint64_t>(problem, inputs, outputs, stream);
   });
 }
 

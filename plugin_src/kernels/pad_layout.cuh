@@ -68,7 +68,8 @@ class PadLayout {
   explicit PadLayout(const PadProblem& problem) : mode_(problem.mode), begins_(problem.begins) {
     int axis = problem.rank - 1;
     int64_t inner = 1;
-    for (; axis >= 0 && !isPadded(problem.axes[axis]); --axis) inner *= problem.axes[axis].inputSize;
+    for (; axis >= 0 && !isPadded(problem.axes[axis]); --axis)
+      inner *= problem.axes[axis].inputSize;
     const PadAxis last = axis >= 0 ? problem.axes[axis--] : PadAxis{};
     rowLength = Divisor<Index>(last.outputSize * inner);
     inner_ = Divisor<Index>(inner);
@@ -105,16 +106,11 @@ class PadLayout {
 
   __device__ AxisMap<Index> rowMap() const { return mapOf(row_); }
 
-  // The offset in the input row of a column, or kFill for one in the padding.
-  __device__ Index interiorColumn(const AxisMap<Index>& map, Index column) const {
-    const Index at = column - map.begin * inner_.value;
-    return at < map.inputSize * inner_.value ? at : kFill<Index>;
-  }
-
-  // The offset in the input row of any column, or kFill.
+  // The offset in the input row of a column, or kFill.
   __device__ Index column(const AxisMap<Index>& map, Index column) const {
-    const Index at = interiorColumn(map, column);
-    if (at != kFill<Index> || map.kept == 0) return at;
+    const Index at = column - map.begin * inner_.value;
+    if (at < map.inputSize * inner_.value) return at;
+    if (map.kept == 0) return kFill<Index>;
     const Index slice = inner_.divide(column);
     return (map.fold(slice - map.begin) - slice) * inner_.value + column;
   }
@@ -133,6 +129,8 @@ class PadLayout {
   }
 
  private:
+  using Signed = std::make_signed_t<Index>;
+
   struct Axis {
     AxisMap<Index> map;
     int beginIndex;
@@ -151,8 +149,12 @@ class PadLayout {
 
   __device__ AxisMap<Index> mapOf(const Axis& axis) const {
     if (axis.beginIndex < 0) return axis.map;
-    return AxisMap<Index>(mode_, axis.map.inputSize, axis.outputSize.value,
-                          __ldg(begins_ + axis.beginIndex));
+    const int64_t amount = __ldg(begins_ + axis.beginIndex);
+    // Apart, the usual mode compiles to a few instructions.
+    if (mode_ == PadMode::Constant) {
+      return {PadMode::Constant, Signed(axis.map.inputSize), Signed(axis.outputSize.value), amount};
+    }
+    return {mode_, Signed(axis.map.inputSize), Signed(axis.outputSize.value), amount};
   }
 
   Divisor<Index> inner_;

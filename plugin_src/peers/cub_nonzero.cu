@@ -53,8 +53,9 @@ extern "C" int cubNonZero(const void* input, int elementBytes, int floating, int
     using T = decltype(zero);
     const IsSet<T> isSet{T(T(~zero) >> floating)};
     const auto flags = thrust::make_transform_iterator(static_cast<const T*>(input), isSet);
-    return cub::DeviceSelect::Flagged(scratch, *scratchBytes, thrust::counting_iterator<uint32_t>(0),
-                                      flags, flat, count, elements, stream);
+    return cub::DeviceSelect::Flagged(scratch, *scratchBytes,
+                                      thrust::counting_iterator<uint32_t>(0), flags, flat, count,
+                                      elements, stream);
   });
   if (error != cudaSuccess || !scratch) return error;
   const int blocks = std::min<int64_t>(ceilDiv(elements, 256), 1024);

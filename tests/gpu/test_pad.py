@@ -67,7 +67,7 @@ def test_agrees_with_its_body(seed):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])
-@pytest.mark.parametrize("channels", [1, 3, 96])
+@pytest.mark.parametrize("channels", [1, 3, 18, 96])
 def test_images(mode, dtype, channels):
     x = noise(np.random.default_rng(0), (288 // channels, 37, 131, channels), dtype)
     check(DynamicPad((1, 2), (1, 3), (2, 1), mode, 5.0), x, misalign=channels == 3)
@@ -111,3 +111,11 @@ def test_nothing_to_reflect_is_refused():
     with pytest.raises(host.PluginError, match="only be padded in constant mode"):
         inputs = [np.zeros((2, 0), np.float32)]
         host.run_node(node_of(DynamicPad((1,), (1,), (1,), "reflect"), inputs), inputs)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize("begin", [-5, 0, 4099])
+def test_long_rows(mode, dtype, begin):
+    x = noise(np.random.default_rng(0), (31, 9001), dtype)
+    check(DynamicPad((0, 1), (2, begin), (1, 5000), mode, 5.0), x, 6, misalign=begin == 0)
