@@ -61,7 +61,7 @@ bench: $(SETUP) $(LIBRARY)
 	$(PYTHON) -m benchmarks -o benchmarks/results.json $(ARGS)
 
 sweep: $(SETUP) $(LIBRARY)
-	$(PYTHON) -m benchmarks --sweep 1 -o benchmarks/sweep.json $(ARGS)
+	$(PYTHON) -m benchmarks --sweep 4 -o benchmarks/sweep.json $(ARGS)
 
 abi-check: $(TOOLS)
 	$(if $(TENSORRT_INCLUDE_DIR),,$(error set TENSORRT_INCLUDE_DIR to the folder of NvInfer.h))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -44,7 +45,9 @@ def usage(*command: Any, runs: int = 3) -> Usage:
     with tempfile.NamedTemporaryFile() as log:
         for _ in range(runs):
             timed = ["time", "-f", "%e %U %S %M", "-o", log.name, *map(str, command)]
-            subprocess.run(timed, check=True, stdout=subprocess.DEVNULL)
+            done = subprocess.run(timed, capture_output=True, text=True)
+            if done.returncode:
+                raise click.ClickException(f"{shlex.join(timed)} failed:\n{done.stderr}")
             wall, user, system, kilobytes = map(float, Path(log.name).read_text().split())
             measured.append(Usage(wall, round(user + system, 2), round(kilobytes * 1024 / 1e6)))
     return min(measured)
@@ -109,9 +112,14 @@ def measure(model: Path, folder: Path) -> Iterator[dict[str, Any]]:
     used = usage(*TOOL, "rewrite", copies, "-o", out, *flags(each), runs=1)
     yield row("`rewrite`, ten times the nodes", used, 12 * once.seconds, memory)
 
-    yield row("`inspect`, with TensorRT's parser", usage(*TOOL, "inspect", model, *flags(shapes)))
-    used = usage(*TOOL, "convert", model, "-o", folder / "out.engine", *flags(shapes), runs=1)
-    yield row("`convert`, with TensorRT's build", used)
+    used = usage(*TOOL, "inspect", model, *flags(shapes))
+    yield row("`inspect`, TensorRT's parser included", used, peer.seconds / 2, memory)
+    report = folder / "report.json"
+    outputs = "-o", folder / "out.engine", "--report", report
+    used = usage(*TOOL, "convert", model, *outputs, *flags(shapes), runs=1)
+    yield row("`convert`, TensorRT's build included", used)
+    rest = round(used.seconds - json.loads(report.read_text())["engine"]["build_seconds"], 2)
+    yield row("`convert`, less the build", Usage(rest, 0, 0), peer.seconds / 2)
 
 
 @click.command(help=__doc__)

@@ -41,6 +41,7 @@ atexit.register(shutil.rmtree, _CACHE)
 def plugin_calls(name: str) -> Calls:
     path = _CACHE / name
     if not path.exists():
+        torch.set_num_threads(6)  # other cases are warming too
         model = from_proto(export(name, RECIPES[name]))
         rewrite_model(model, RewriteOptions([{"image": ShapeRange(*RECIPES[name].shapes)}]))
         calls = capture(model, {"image": np.random.default_rng(0).random((3, *SIZE), np.float32)})
