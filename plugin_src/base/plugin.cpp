@@ -169,22 +169,25 @@ class OpPlugin final : public trt::Plugin, trt::Core, trt::Build, trt::Runtime {
                         int32_t outputs) noexcept override {
     call_ = {};
     return status([&] {
-      Call call = checkedCall(in, inputs, out, outputs);
-      if (state_->ownWorkspace) call.workspace = ownWorkspace_.reserve(op().workspaceSize(call));
-      call_ = std::move(call);
+      call_ = checkedCall(in, inputs, out, outputs);
+      chooseWorkspace(nullptr);
     });
   }
 
   int32_t enqueue(trt::TensorDesc const* in, trt::TensorDesc const* out, void const* const* inputs,
                   void* const* outputs, void* workspace, cudaStream_t stream) noexcept override {
     return status([&] {
-      // Only onShapeChange tells how many tensors there are.
-      require(!call_.out.empty(), "was enqueued without valid shapes");
+      // TensorRT promises onShapeChange only after the user has changed an input or the profile.
+      if (call_.out.empty()) {
+        Signature ports(0);
+        op().signature(ports);
+        call_ = checkedCall(in, ports.inputCount(), out, ports.outputCount());
+      }
       describe(call_.in, in, call_.in.size());
       describe(call_.out, out, call_.out.size());
       for (size_t i = 0; i < call_.in.size(); ++i) call_.in[i].data = const_cast<void*>(inputs[i]);
       for (size_t i = 0; i < call_.out.size(); ++i) call_.out[i].data = outputs[i];
-      if (!state_->ownWorkspace) call_.workspace = workspace;
+      chooseWorkspace(workspace);
       call_.stream = stream;
       cudaGetLastError();  // an earlier failure has been reported already
       op().run(call_);
@@ -194,6 +197,11 @@ class OpPlugin final : public trt::Plugin, trt::Core, trt::Build, trt::Runtime {
 
  private:
   Op const& op() const { return *state_->op; }
+
+  void chooseWorkspace(void* given) {
+    call_.workspace =
+        state_->ownWorkspace ? ownWorkspace_.reserve(op().workspaceSize(call_)) : given;
+  }
 
   template <typename Action>
   int32_t status(Action&& action) const noexcept {

@@ -29,11 +29,9 @@ constexpr int kAnyRank = -1;
 
 class Signature {
  public:
+  // `given` is the node's number of device inputs. An op's ports follow from its fields alone, as
+  // getNbOutputs and enqueue are not told that number.
   explicit Signature(int given) : given_(given) {}
-
-  // How many device inputs the node has, for ops with optional or repeated ones. TensorRT asks
-  // for the number of outputs before it tells us, so that must follow from the fields alone.
-  int given() const { return given_; }
 
   void input(char const* name, Types types, int rank = kAnyRank) {
     inputs_.push_back({name, types, rank});
@@ -42,6 +40,7 @@ class Signature {
   // `type` is one type, or sameAs(input).
   void output(char const* name, Types type) { outputs_.push_back({name, type, kAnyRank}); }
 
+  int inputCount() const { return static_cast<int>(inputs_.size()); }
   int outputCount() const { return static_cast<int>(outputs_.size()); }
   void checkCounts(int outputs) const;
   void checkShapeInputs(int count) const;

@@ -121,6 +121,19 @@ def test_ten_thousand_calls_give_equal_results_in_constant_memory(name):
     assert heap_bytes() - heap < 100_000  # the smallest leak, 32 bytes a call, is over 300,000
 
 
+@pytest.mark.parametrize("own_workspace", [0, 1])
+def test_enqueue_needs_no_earlier_shape_change(name, own_workspace):
+    node = onnx.NodeProto()
+    node.CopyFrom(scenarios.defined(name).node)
+    node.attribute.append(onnx.helper.make_attribute(OWN_WORKSPACE_ATTRIBUTE, own_workspace))
+    plugin = host.Plugin(node)
+    runs = {size: host.DeviceRun(plugin, scenarios.inputs(name, size)) for size in SIZES}
+    for run in runs.values():
+        plugin._context.shapes = run.call._tensors  # so that the host skips onShapeChange
+        run.enqueue()
+    check(name, runs)
+
+
 def test_an_own_workspace_grows_with_the_shapes_also_during_a_capture(name):
     node = scenarios.defined(name).node
     node.attribute.append(onnx.helper.make_attribute(OWN_WORKSPACE_ATTRIBUTE, 1))
