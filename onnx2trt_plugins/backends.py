@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 Capability = tuple[int, int]
 
+ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
+
 
 @dataclass(frozen=True)
 class Backend:

@@ -21,7 +21,7 @@ from onnx2trt_plugins.api.keywords import (
     texts,
     verify_keywords,
 )
-from onnx2trt_plugins.api.outputs import PathLike
+from onnx2trt_plugins.api.outputs import PathLike, check_outputs
 from onnx2trt_plugins.api.results import Engine, Report, reporting
 from onnx2trt_plugins.backends import BACKENDS, Backend
 from onnx2trt_plugins.engine import builder, choice, gpu, loading, process, triton
@@ -52,14 +52,17 @@ def convert(
         tempfile.TemporaryDirectory(prefix="onnx2trt-") as folder,
         destination.folders(),
     ):
-        outputs = [*destination.files, keywords.get("save_onnx"), options.timing_cache]
-        draft = load_draft(model, _for_backend(keywords, backend), outputs)
+        draft = load_draft(model, _for_backend(keywords, backend), _outputs(destination, keywords))
         _check_input_types(draft, report)
         _require_shapes(draft, keywords, output)
         if not options.compute_capabilities:  # which name the GPU of another machine
             choice.check_gpu(backend)
         _Conversion(draft, backend, options, keywords, report, Path(folder)).run(destination)
     return report
+
+
+def _outputs(destination: Destination, keywords: ConvertKeywords) -> list[PathLike | None]:
+    return [*destination.files, keywords.get("save_onnx"), keywords.get("timing_cache")]
 
 
 def _for_backend(keywords: ConvertKeywords, backend: Backend) -> ConvertKeywords:
@@ -137,6 +140,7 @@ class _Conversion:
     def run(self, destination: Destination) -> None:
         self.progress("Rewriting", 0.0)
         self.draft.rewrite(self.report)
+        self._check_files(destination)
         verifier = None
         if (asked := verify_keywords(self.keywords)) is not None:
             from onnx2trt_plugins.api.verify import Verifier
@@ -169,6 +173,17 @@ class _Conversion:
             load_with=self._load_lines(destination, libraries, built),
             ran=ran,
         )
+
+    def _check_files(self, destination: Destination) -> None:
+        """Only now is it known whether the library is among the outputs."""
+        draft, keywords = self.draft, self.keywords
+        written = [*_outputs(destination, keywords), keywords.get("report")]
+        read = [draft.path, *draft.own.libraries]
+        if asked := verify_keywords(keywords):
+            from onnx2trt_plugins.api.data import files_read, input_data
+
+            read += files_read(input_data(asked.get("inputs", ())))
+        check_outputs([*written, *destination.beside_engines(draft.our_libraries)], read)
 
     def _build(self, name: str) -> builder.Built:
         draft = self.draft
@@ -203,8 +218,7 @@ class _Conversion:
         if self.options.timing_cache and self.cache.exists():
             copies[self.options.timing_cache] = self.cache
         libraries = [destination.engine.with_name(path.name) for path in draft.our_libraries]
-        for source in draft.our_libraries:
-            copies |= {path.with_name(source.name): source for path in destination.engines}
+        copies |= destination.beside_engines(draft.our_libraries)
         with ExitStack() as stack:
             for target, source in copies.items():
                 shutil.copyfile(source, stack.enter_context(files.atomic(target)))

@@ -24,6 +24,11 @@ class Destination:
         name, repository = keywords.get("name") or Path(model).stem, keywords.get("triton_repo")
         if output is None and repository is None:
             raise UsageError("say where the engine goes, with -o FILE.engine or --triton-repo DIR")
+        if output is not None and Path(output).suffix.lower() == ".onnx":
+            raise UsageError(
+                f"-o {output}: `convert` writes an engine there; for an ONNX file, "
+                "use --save-onnx or `rewrite`"
+            )
         if repository is not None and (name.startswith(".") or "/" in name):
             raise UsageError(f"{name!r} cannot name a Triton model; choose another with --name")
         return cls(name, *(None if path is None else Path(path) for path in (output, repository)))
@@ -41,6 +46,10 @@ class Destination:
     def files(self) -> list[Path]:
         config = [triton.config_path(self.repository, self.name)] if self.repository else []
         return self.engines + config
+
+    def beside_engines(self, sources: list[Path]) -> dict[Path, Path]:
+        """The source of each copy."""
+        return {path.with_name(source.name): source for source in sources for path in self.engines}
 
     @contextlib.contextmanager
     def folders(self) -> Iterator[None]:

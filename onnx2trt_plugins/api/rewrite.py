@@ -1,11 +1,15 @@
 """`rewrite`: an ONNX file with plugin nodes, and no engine."""
 
+from pathlib import Path
+
 from typing_extensions import Unpack
 
 from onnx2trt_plugins.api.draft import load_draft
 from onnx2trt_plugins.api.keywords import RewriteKeywords, check_keywords
 from onnx2trt_plugins.api.outputs import PathLike
 from onnx2trt_plugins.api.results import Report, reporting
+from onnx2trt_plugins.backends import ENGINE_SUFFIXES
+from onnx2trt_plugins.errors import UsageError
 
 
 def rewrite(model: PathLike, output: PathLike, **keywords: Unpack[RewriteKeywords]) -> Report:
@@ -15,6 +19,8 @@ def rewrite(model: PathLike, output: PathLike, **keywords: Unpack[RewriteKeyword
     model cannot be converted.
     """
     check_keywords(keywords, RewriteKeywords)
+    if Path(output).suffix.lower() in ENGINE_SUFFIXES:
+        raise UsageError(f"-o {output}: `rewrite` writes an ONNX file; `convert` builds an engine")
     with reporting(Report("rewrite", str(model)), keywords.get("report")) as report:
         draft = load_draft(model, keywords, [output])
         draft.rewrite(report)

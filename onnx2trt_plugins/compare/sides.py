@@ -10,6 +10,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as status
 from polygraphy.backend.onnxrt import OnnxrtRunner
 from polygraphy.exception import PolygraphyException
 
+from onnx2trt_plugins.backends import ENGINE_SUFFIXES
 from onnx2trt_plugins.compare.criteria import DEFAULTS, coarsest
 from onnx2trt_plugins.compare.feeds import Feeds
 from onnx2trt_plugins.engine import child, session
@@ -22,14 +23,13 @@ from onnx2trt_plugins.model.profiles import Profile, ShapeRange
 from onnx2trt_plugins.model.runtime import Session
 from onnx2trt_plugins.model.thresholds import thresholds
 
-_ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 _ENGINE_MAGIC = b"trt"  # after one letter, which differs between back ends
 
 
 def is_engine(path: Path) -> bool:
     try:
         with path.open("rb") as file:
-            return file.read(4)[1:] == _ENGINE_MAGIC or path.suffix.lower() in _ENGINE_SUFFIXES
+            return file.read(4)[1:] == _ENGINE_MAGIC or path.suffix.lower() in ENGINE_SUFFIXES
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
 

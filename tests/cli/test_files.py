@@ -11,6 +11,7 @@ import onnx
 import pytest
 from onnx import helper
 
+from onnx2trt_plugins.engine.library import library_path
 from onnx2trt_plugins.model import files
 from tests.cli import models
 from tests.cli.run import environment, run
@@ -233,3 +234,25 @@ def test_a_file_that_lost_a_branch_to_its_shapes_is_kept_within_them():
     run("compare", "model.onnx", "again.onnx").succeeds("x:2", "x:8", "PASS")
     run(*REWRITE, "--min-shapes=x:2", "--max-shapes=x:20").succeeds()
     assert not onnx.load("new.onnx").metadata_props
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("convert model.onnx -o x=1.npy --verify --input x=x=1.npy", "also an input"),
+        ("compare model.onnx model.onnx --input photos --html photos/a.png", "also an input"),
+        (f"convert model.onnx -o {library_path().name}", "named for two outputs"),
+        ("convert model.onnx -o other.onnx", "writes an engine there"),
+        ("rewrite model.onnx -o a.engine", "writes an ONNX file"),
+        ("convert --config c.toml --report a.engine", "is an output of 'a'"),
+    ],
+)
+def test_no_output_takes_the_place_of_another_kind_of_file(line, message):
+    models.static()
+    Path("photos").mkdir()
+    Path("c.toml").write_text('backend = "tensorrt-rtx"\n[models.a]\nmodel = "model.onnx"')
+    older = [Path(name) for name in ("x=1.npy", "photos/a.png", "other.onnx", "a.engine")]
+    for path in older:
+        path.write_text("old")
+    run(*line.split()).fails(2, message)
+    assert {path.read_text() for path in older} == {"old"}
