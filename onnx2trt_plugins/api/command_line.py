@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from onnx2trt_plugins.api.draft import Draft
-from onnx2trt_plugins.api.keywords import flag_of
+from onnx2trt_plugins.api.keywords import flag_of, texts
 from onnx2trt_plugins.api.outputs import PathLike
 from onnx2trt_plugins.engine.profiles import shape_arguments
+
+_JOINED = {"image_size": "x", "mean": ",", "scale": ","}
 
 
 def convert_command(draft: Draft, output: PathLike | None, keywords: Mapping[str, Any]) -> str:
@@ -25,8 +27,16 @@ def _option(keyword: str, value: Any) -> list[str]:
     flag = flag_of(keyword)
     if keyword == "tf32":
         return [] if value else ["--no-tf32"]
-    if isinstance(value, bool | Mapping):
+    if keyword == "verify" and isinstance(value, Mapping):
+        return [flag, *(word for pair in value.items() for word in _option(*pair))]
+    if isinstance(value, bool):
         return [flag] if value else []
+    if keyword in _JOINED and value:
+        value = _JOINED[keyword].join(map(str, value))
+    if keyword == "ranges" and value:
+        value = {name: f"{low}:{high}" for name, (low, high) in value.items()}
+    if isinstance(value, Mapping):
+        value = [text.removeprefix("=") for text in texts(value)]
     if keyword == "workspace" and isinstance(value, int):
         value = f"{value}B"
     values = value if isinstance(value, list | tuple) else [] if value is None else [value]

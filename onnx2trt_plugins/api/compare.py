@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnx2trt_plugins.api.data import files_read, input_data
-from onnx2trt_plugins.api.outputs import PathLike, check_outputs
+from onnx2trt_plugins.api.outputs import PathLike, Paths, check_outputs, paths
 from onnx2trt_plugins.compare import comparing
 from onnx2trt_plugins.compare.capture import plugin_nodes
 from onnx2trt_plugins.compare.criteria import DEFAULTS, EVERY_OUTPUT, Criteria
@@ -52,7 +52,7 @@ def compare(
     elementwise: bool = False,
     plugins: bool = False,
     backend: str | None = None,
-    plugin_libs: Sequence[PathLike] = (),
+    plugin_libs: Paths = (),
     report: PathLike | None = None,
     junit: PathLike | None = None,
     html: PathLike | None = None,
@@ -63,9 +63,14 @@ def compare(
     In `atol`, `rtol` and `ranges`, the key "" stands for every other output or input.
     """
     data = input_data(inputs, ranges, seed, image_size, mean, scale, channel_order)
+    plugin_libs = paths(plugin_libs)
     check_outputs([report, junit, html], [a, b, *plugin_libs, *files_read(data)])
     if precision not in (None, *DEFAULTS):
         raise UsageError(f"--precision: {precision!r} is none of {', '.join(DEFAULTS)}")
+    if iou is not None and not 0 < iou <= 1:
+        raise UsageError(f"--iou {iou}: give a number above 0, up to 1")
+    if max_unmatched is not None and not 0 <= max_unmatched < 1:
+        raise UsageError(f"--max-unmatched {max_unmatched}: give a share from 0 to below 1")
     if (scores or labels) and not boxes:
         raise UsageError("--scores and --labels need --boxes")
     criteria = Criteria(

@@ -82,6 +82,8 @@ def _refuse_lacking_options(keywords: Mapping[str, Any], backend: Backend) -> No
 
 def _build_options(keywords: ConvertKeywords, backend: Backend) -> BuildOptions:
     workspace, cache = keywords.get("workspace"), keywords.get("timing_cache")
+    if (level := keywords.get("optimization_level")) not in (None, *range(6)):
+        raise UsageError(f"--optimization-level {level}: give a whole number from 0 to 5")
     capabilities = parse_capabilities(texts(keywords.get("compute_capabilities", ())), backend)
     device = gpu.local_gpu()
     if not capabilities and device and device.capability in backend.opt_in_capabilities:
@@ -90,7 +92,7 @@ def _build_options(keywords: ConvertKeywords, backend: Backend) -> BuildOptions:
         embed=keywords.get("embed", False),
         tf32=keywords.get("tf32", True),
         workspace=None if workspace is None else parse_workspace(workspace),
-        optimization_level=keywords.get("optimization_level"),
+        optimization_level=level,
         timing_cache=None if cache is None else Path(cache),
         version_compatible=keywords.get("version_compatible", False),
         hardware_compatibility=keywords.get("hardware_compatibility"),

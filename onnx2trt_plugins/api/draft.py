@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 
 from onnx2trt_plugins.api.keywords import RewriteKeywords, assignments, words
-from onnx2trt_plugins.api.outputs import PathLike, check_outputs
+from onnx2trt_plugins.api.outputs import PathLike, check_outputs, paths
 from onnx2trt_plugins.api.own_plugins import OwnPlugins, find_own_plugins
 from onnx2trt_plugins.api.results import Report
 from onnx2trt_plugins.engine.choice import named_backend
@@ -85,7 +85,7 @@ def load_draft(
 ) -> Draft:
     """Does every quick check, so that a wrong call fails before the slow work."""
     outputs = [*(outputs or ()), keywords.get("report")]
-    check_outputs(outputs, [path, *keywords.get("plugin_libs", ())])
+    check_outputs(outputs, [path, *paths(keywords.get("plugin_libs"))])
     backend = keywords.get("backend")
     own = find_own_plugins(keywords)
     model = files.load(path, leave=own.ops)

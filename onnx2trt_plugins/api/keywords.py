@@ -3,19 +3,24 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-from onnx2trt_plugins.api.outputs import PathLike
+from onnx2trt_plugins.api.outputs import PathLike, Paths
 from onnx2trt_plugins.engine.process import Progress
 from onnx2trt_plugins.engine.profiles import Shapes
 from onnx2trt_plugins.errors import UsageError, suggestion
 
 #: A repeatable option: one value or several.
-Texts = str | Sequence[str]
+Texts = str | float | Sequence[str | float] | None
+#: NAME=VALUE texts, or the same as a mapping.
+Assignments = Texts | Mapping[str, Any]
 
 _FLAGS = {
     "settings": "--set",
     "mappings": "--map",
     "max_lengths": "--max-length",
     "plugin_libs": "--plugin-lib",
+    "inputs": "--input",
+    "ranges": "--range",
+    "score_thresholds": "--score-threshold",
     "compute_capabilities": "--compute-capability",
 }
 
@@ -32,12 +37,12 @@ class RewriteKeywords(TypedDict, total=False):
     static_outputs: bool
     raw_masks: bool
     #: `--set`: "OP.attribute=value".
-    settings: Texts
-    max_lengths: Texts
+    settings: Assignments
+    max_lengths: Assignments
     fp16: bool
-    plugin_libs: Sequence[PathLike]
+    plugin_libs: Paths
     #: `--map`: "ONNX_OP=PLUGIN[:VERSION]".
-    mappings: Texts
+    mappings: Assignments
 
 
 class ConvertKeywords(RewriteKeywords, total=False):
@@ -77,8 +82,11 @@ def verify_keywords(keywords: ConvertKeywords) -> Mapping[str, Any] | None:
     return verify if isinstance(verify, Mapping) else {} if verify else None
 
 
-def texts(value: Texts) -> list[str]:
-    return [text.strip() for text in ([value] if isinstance(value, str) else value)]
+def texts(value: Assignments) -> list[str]:
+    if isinstance(value, Mapping):
+        return [f"{name}={assigned}" for name, assigned in value.items()]
+    several = [value] if isinstance(value, str | int | float) else value or ()
+    return [str(text).strip() for text in several]
 
 
 def words(value: Texts) -> list[str]:
@@ -86,7 +94,7 @@ def words(value: Texts) -> list[str]:
     return [word for text in texts(value) for word in text.replace(",", " ").split()]
 
 
-def assignments(value: Texts, flag: str, form: str, named: bool = True) -> dict[str, str]:
+def assignments(value: Assignments, flag: str, form: str, named: bool = True) -> dict[str, str]:
     """NAME=VALUE texts as a mapping. Unless `named`, a bare value gets the name ""."""
     found: dict[str, str] = {}
     for text in texts(value):

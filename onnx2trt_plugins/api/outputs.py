@@ -2,12 +2,19 @@
 
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from onnx2trt_plugins.errors import UsageError
 
 PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike] | None
+
+
+def paths(value: Paths) -> list[Path]:
+    """Of a repeatable option: one path or several."""
+    several = [value] if isinstance(value, str | os.PathLike) else value or ()
+    return [Path(path) for path in several]
 
 
 def check_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike | None]) -> None:

@@ -7,6 +7,7 @@ import onnx
 from onnx import AttributeProto
 
 from onnx2trt_plugins.api.keywords import RewriteKeywords, assignments
+from onnx2trt_plugins.api.outputs import paths
 from onnx2trt_plugins.engine import probe, process
 from onnx2trt_plugins.engine.choice import choose_backend
 from onnx2trt_plugins.engine.probe import Creator
@@ -73,7 +74,7 @@ class OwnPlugins:
 
 def find_own_plugins(keywords: RewriteKeywords) -> OwnPlugins:
     """Asks TensorRT what the libraries hold; without such options, TensorRT is not needed."""
-    libraries = list(dict.fromkeys(Path(path) for path in keywords.get("plugin_libs", ())))
+    libraries = list(dict.fromkeys(paths(keywords.get("plugin_libs"))))
     wanted = assignments(keywords.get("mappings", ()), "--map", "ONNX_OP=PLUGIN[:VERSION]")
     if not libraries and not wanted:
         return OwnPlugins([], {}, [])

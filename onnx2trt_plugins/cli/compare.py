@@ -95,18 +95,36 @@ input_options = options.combine(
     ),
 )  # fmt: skip
 tolerance_options = options.combine(
+    click.option(
+        "--precision",
+        type=click.Choice(["fp32", "tf32", "fp16", "bf16", "int8"], case_sensitive=False),
+        help="Whose default tolerances to use. Default: the coarser side's.",
+    ),
     _parsed(
         "--atol", parse=_tolerance, form="[OUTPUT=]X>=0", by_name=True, text="Absolute tolerance."
     ),
     _parsed(
         "--rtol", parse=_tolerance, form="[OUTPUT=]X>=0", by_name=True, text="Relative tolerance."
     ),
-    click.option("--iou", type=click.FloatRange(0, 1, True), help="Least IoU of matching boxes."),
+    click.option("--iou", type=float, help="Least IoU of matching boxes."),
     click.option(
         "--max-unmatched",
-        type=click.FloatRange(0, 1, max_open=True),
+        type=float,
         help="The share of detections that may differ with no excuse.",
     ),
+    click.option(
+        "--score-threshold",
+        "score_thresholds",
+        type=float,
+        multiple=True,
+        help="Excuse boxes at this score. Default: the thresholds in the ONNX files.",
+    ),
+    click.option(
+        "--boxes", metavar="OUTPUT", help="The output with x1,y1,x2,y2, if it is not found."
+    ),
+    click.option("--scores", metavar="OUTPUT", help="Their scores; dets[4] names a column."),
+    click.option("--labels", metavar="OUTPUT", help="Their labels."),
+    click.option("--elementwise", is_flag=True, help="Do not compare detections as sets."),
 )
 
 
@@ -115,23 +133,7 @@ tolerance_options = options.combine(
 @click.argument("b", type=PATH)
 @options.shape_options
 @input_options
-@click.option(
-    "--precision",
-    type=click.Choice(["fp32", "tf32", "fp16", "bf16", "int8"], case_sensitive=False),
-    help="Whose default tolerances to use. Default: the coarser side's.",
-)
 @tolerance_options
-@click.option(
-    "--score-threshold",
-    "score_thresholds",
-    type=float,
-    multiple=True,
-    help="Excuse boxes at this score. Default: the thresholds in the ONNX files.",
-)
-@click.option("--boxes", metavar="OUTPUT", help="The output with x1,y1,x2,y2, if it is not found.")
-@click.option("--scores", metavar="OUTPUT", help="Their scores; dets[4] names a column.")
-@click.option("--labels", metavar="OUTPUT", help="Their labels.")
-@click.option("--elementwise", is_flag=True, help="Do not compare detections as sets.")
 @click.option("--plugins", is_flag=True, help="Also run each plugin node on the local GPU.")
 @options.backend_option
 @options.plugin_lib_option

@@ -8,7 +8,7 @@ import click
 
 from onnx2trt_plugins.cli import options, report_failure
 from onnx2trt_plugins.cli.compare import input_options, tolerance_options
-from onnx2trt_plugins.cli.options import PATH
+from onnx2trt_plugins.cli.options import FOLDER, PATH
 from onnx2trt_plugins.cli.printing import progress_bar, say, table
 from onnx2trt_plugins.cli.summary import print_engine, print_rewrite
 from onnx2trt_plugins.errors import UsageError, suggestion
@@ -20,7 +20,7 @@ _build_options = options.combine(
     click.option("--embed", is_flag=True, help="Put the plugin libraries inside the engine too."),
     click.option("--tf32/--no-tf32", default=True, help="Allow TF32 products. Default: on."),
     click.option("--workspace", metavar="SIZE", help="Limit scratch memory, as 512M or 2G."),
-    click.option("--optimization-level", type=click.IntRange(0, 5), help="Default: 3."),
+    click.option("--optimization-level", type=int, help="0 to 5. Default: 3."),
     click.option("--timing-cache", type=PATH, metavar="FILE", help="Read and update this cache."),
     click.option("--version-compatible", is_flag=True, help="Let later TensorRT versions load it."),
     click.option(
@@ -48,7 +48,7 @@ _build_options = options.combine(
 @options.backend_option
 @_build_options
 @options.report_option
-@click.option("--triton-repo", type=PATH, metavar="DIR", help="Write a Triton model repository.")
+@click.option("--triton-repo", type=FOLDER, metavar="DIR", help="Write a Triton model repository.")
 @click.option("--name", help="The model's name there. Default: that of its file.")
 @click.option("--config", type=PATH, metavar="FILE.toml", help="Convert the models of this file.")
 @click.option("--only", multiple=True, metavar="NAME", help="With --config: only this model.")
@@ -76,7 +76,7 @@ def _convert(arguments: dict[str, Any]) -> Any:
     for_compare = {}
     for parameter in _VERIFY_PARAMETERS:
         value = keywords.pop(str(parameter.name))
-        if value not in (None, (), parameter.default):
+        if value is not False and value not in (None, (), parameter.default):
             if not keywords["verify"]:
                 raise UsageError(f"{parameter.opts[0]} only has an effect with --verify; add that")
             for_compare[parameter.name] = value
@@ -102,11 +102,11 @@ def _convert_many(config: Path, only: tuple[str, ...], arguments: dict[str, Any]
     typed = {
         k: v for k, v in arguments.items() if source(k) is click.core.ParameterSource.COMMANDLINE
     }
-    models = read_config(config, command, typed)
+    models = read_config(config, command, typed, summary)
+    check_outputs([summary], [])
     for name in only:
         if name not in models:
             raise UsageError(f"--only: {config} has no model {name!r}{suggestion(name, models)}")
-    check_outputs([summary], [config, *(model["model"] for model in models.values())])
     results, code = {}, 0
     for name in dict.fromkeys(only or models):
         say(f"[{name}]")

@@ -27,10 +27,10 @@ class BuildOptions:
 
 def parse_workspace(size: int | str) -> int:
     """Bytes. Text needs a unit: trtexec reads a bare number as MiB and Polygraphy as bytes."""
-    if isinstance(size, int):
+    if isinstance(size, int) and size >= 0:
         return size
     match = re.fullmatch(
-        r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(?:i?b)?|b)", size.strip().lower()
+        r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(?:i?b)?|b)", str(size).strip().lower()
     )
     if match is None:
         raise UsageError(f"--workspace {size}: write a number and its unit, such as 512M or 2G")

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     import onnx_graphsurgeon as gs
 
 Dims = tuple[int, ...]
-#: One option's value: text or a mapping from input name to sizes, or several of those.
-Shapes = str | Mapping[str, Sequence[int]] | Sequence[str | Mapping[str, Sequence[int]]] | None
+#: One option's value: text or a mapping from input name to sizes, several of those, or bare sizes.
+Shapes = str | Mapping[str, Sequence[int]] | Sequence[Any] | None
 
 FLAGS = ("--min-shapes", "--opt-shapes", "--max-shapes")
 MAX_ELEMENTS = 2**40
@@ -121,6 +121,8 @@ def _ends(sizes: ShapeRange) -> tuple[Dims, Dims, Dims]:
 def _mentions(shapes: Shapes, names: list[str], flag: str) -> dict[str, list[Dims]]:
     """Every shape that one option gives each input, in order."""
     mentions: dict[str, list[Dims]] = {}
+    if isinstance(shapes, list | tuple) and shapes and all(isinstance(x, int) for x in shapes):
+        shapes = format_dims(shapes)  # of a model's only input
     for item in [shapes] if isinstance(shapes, str | Mapping) else shapes or ():
         pairs = parse_shapes(item, names, flag) if isinstance(item, str) else item.items()
         for name, dims in pairs:

@@ -273,3 +273,29 @@ def test_no_report_of_a_pass_outlives_a_failure(monkeypatch):
     monkeypatch.setattr(draft, "rewrite_model", lambda *_: 1 / 0)
     run(*CONVERT, reports[0]).fails(1, "unexpected ZeroDivisionError")
     assert report()["status"] == "failed" and "ZeroDivisionError" in report()["error"]
+
+
+def test_the_command_to_fill_in_keeps_the_options_of_verify():
+    models.nonzero()
+    flags = (
+        "--verify --input x=1 --range 1:2 --mean 1,2,3 --image-size 4x5 --atol y=0 --elementwise"
+    )
+    line = run(*CONVERT, *flags.split(), "--precision=fp16").err.splitlines()[-1]
+    assert "--input x=1 --range 1.0:2.0 --image-size 4x5 --mean 1.0,2.0,3.0" in line
+    run(*shlex.split(line.replace("<n>", "2"))[1:]).succeeds("at fp16 tolerances")
+
+
+def test_keywords_take_plain_python_values():
+    models.save("(float[n] x) => (float[m] y) <int64[2] p = {1, 1}> { y = Pad(x, p) }")
+    keywords = {"opt_shapes": (2,), "settings": {"DynamicPad.value": 3}, "max_lengths": 9}
+    onnx2trt_plugins.rewrite("model.onnx", "new.onnx", **keywords, require=None)
+    assert models.outputs("new.onnx", x=np.float32([1, 2]))[0].tolist() == [3, 1, 2, 3]
+    for wrong, message in [
+        ({"plugin_libs": "mine.so"}, "no file mine.so"),
+        ({"optimization_level": 9}, "from 0 to 5"),
+        ({"workspace": -1}, "number and its unit"),
+        ({"compute_capabilities": 9.0}, "does not run on it"),
+        ({"verify": {"max_unmatched": 2}}, "--max-unmatched 2"),
+    ]:
+        with pytest.raises(onnx2trt_plugins.UsageError, match=message):
+            onnx2trt_plugins.convert("model.onnx", "model.engine", opt_shapes="2", **wrong)
