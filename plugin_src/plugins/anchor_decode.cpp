@@ -30,8 +30,8 @@ struct AnchorDecode : DecodingOp {
   }
 
   void run(Call const& call) const override {
-    decodeAnchors(bind(call), call.out[0].as<float>(), hasScores ? call.out[1].as<float>() : nullptr,
-                  call.stream);
+    decodeAnchors(bind(call), call.out[0].as<float>(),
+                  hasScores ? call.out[1].as<float>() : nullptr, call.stream);
   }
 };
 

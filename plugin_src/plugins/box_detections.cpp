@@ -72,8 +72,9 @@ struct BoxDetections : SuppressingOp {
     int64_t const groups = head.deltaGroups, foreground = head.classes - (head.background >= 0);
     require(groups == 1 || groups == head.classes || groups == foreground, "a row has deltas for ",
             groups, " boxes, which fits neither one box nor its ", head.classes, " scores");
-    Detections const out{call.out[0].as<float>(), call.out[1].as<float>(), call.out[4].as<int32_t>(),
-                         call.out[2].as<int32_t>(), call.out[3].as<int32_t>()};
+    Detections const out{call.out[0].as<float>(), call.out[1].as<float>(),
+                         call.out[4].as<int32_t>(), call.out[2].as<int32_t>(),
+                         call.out[3].as<int32_t>()};
     detect(head, classShortlisting(), nms(), out, call.workspace, call.stream);
   }
 };

@@ -37,7 +37,8 @@ void DecodingOp::fields(Fields& fields) {
 }
 
 void DecodingOp::check() const {
-  require(levels >= 1 && levels <= kMaxLevels, "levels must be from 1 to ", kMaxLevels, ", not ", levels);
+  require(levels >= 1 && levels <= kMaxLevels, "levels must be from 1 to ", kMaxLevels, ", not ",
+          levels);
   requireLength("weights", weights, 4, 4);
   requireLength("stds", stds, 4, 4);
   requireLength("means", means, 4, 4);
@@ -125,7 +126,8 @@ Head DecodingOp::measure(Call const& call) const {
 
 Head DecodingOp::bind(Call const& call) const {
   Head head = measure(call);
-  if (hasClasses() && head.decoding.layout == Layout::kRows) head.deltaGroups = call.in[levels].dim(2) / 4;
+  if (hasClasses() && head.decoding.layout == Layout::kRows)
+    head.deltaGroups = call.in[levels].dim(2) / 4;
   for (int i = 0; i < levels; ++i) bindLevel(call, head, i);
   bindShared(call, head);
   return head;
@@ -139,9 +141,12 @@ void DecodingOp::bindLevel(Call const& call, Head& head, int number) const {
     deltas.expect("deltas", {images, level.width, 4 * head.deltaGroups});
     if (hasScores) scores.expect("scores", {images, level.width, head.classes});
   } else {
-    if (head.decoding.layout == Layout::kPlanar) deltas.expect("deltas", {images, 4 * anchors, -1, -1});
-    else deltas.expect("deltas", {images, anchors, -1, -1, 4});
-    if (hasScores) scores.expect("scores", {images, anchors * head.classes, level.height, level.width});
+    if (head.decoding.layout == Layout::kPlanar)
+      deltas.expect("deltas", {images, 4 * anchors, -1, -1});
+    else
+      deltas.expect("deltas", {images, anchors, -1, -1, 4});
+    if (hasScores)
+      scores.expect("scores", {images, anchors * head.classes, level.height, level.width});
   }
   level.scores = hasScores ? scores.data : nullptr;
   level.deltas = deltas.data;
@@ -149,12 +154,15 @@ void DecodingOp::bindLevel(Call const& call, Head& head, int number) const {
   if (takesAnchors()) {
     Tensor const& boxes = call.in[firstDeltas() + levels + number];
     level.anchorsPerImage = boxes.rank() == 3 && boxes.dim(0) != 1;
-    if (boxes.rank() == 2) boxes.expect("anchors", {level.rows(), 4});
-    else boxes.expect("anchors", {level.anchorsPerImage ? images : 1, level.rows(), 4});
+    if (boxes.rank() == 2)
+      boxes.expect("anchors", {level.rows(), 4});
+    else
+      boxes.expect("anchors", {level.anchorsPerImage ? images : 1, level.rows(), 4});
     level.anchors = boxes.as<float const>();
   } else if (!baseAnchors.empty()) {
     int64_t const given = baseAnchors.size() / 4 / levels;
-    require(anchors == given, "the deltas are for ", anchors, " anchors a cell, and base_anchors has ", given);
+    require(anchors == given, "the deltas are for ", anchors,
+            " anchors a cell, and base_anchors has ", given);
   }
   if (strides.empty()) return;
   level.strideY = strides[2 * number];
@@ -207,7 +215,8 @@ void SuppressingOp::check() const {
 
 Shortlisting SuppressingOp::shortlisting() const {
   Shortlisting settings = plainShortlisting;
-  settings.activation = choose<Activation>("activation", activation, {"none", "sigmoid", "softmax"});
+  settings.activation =
+      choose<Activation>("activation", activation, {"none", "sigmoid", "softmax"});
   settings.scoreTest = chooseTest("score_test", scoreTest);
   return settings;
 }

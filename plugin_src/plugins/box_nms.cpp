@@ -67,7 +67,9 @@ struct BoxNms : Op {
     return problem;
   }
 
-  size_t workspaceSize(Call const& call) const override { return boxNmsWorkspaceBytes(measure(call)); }
+  size_t workspaceSize(Call const& call) const override {
+    return boxNmsWorkspaceBytes(measure(call));
+  }
 
   void run(Call const& call) const override {
     BoxNmsProblem problem = measure(call);

@@ -43,7 +43,9 @@ struct LargeTopK : Op {
             largest, call.out[0].data,  call.out[1].as<int64_t>()};
   }
 
-  size_t workspaceSize(Call const& call) const override { return topKWorkspaceBytes(problemOf(call)); }
+  size_t workspaceSize(Call const& call) const override {
+    return topKWorkspaceBytes(problemOf(call));
+  }
 
   void run(Call const& call) const override { topK(problemOf(call), call.workspace, call.stream); }
 };

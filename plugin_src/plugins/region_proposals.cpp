@@ -43,7 +43,8 @@ struct RegionProposals : SuppressingOp {
   }
 
   void run(Call const& call) const override {
-    Detections const out{call.out[0].as<float>(), call.out[1].as<float>(), call.out[2].as<int32_t>()};
+    Detections const out{call.out[0].as<float>(), call.out[1].as<float>(),
+                         call.out[2].as<int32_t>()};
     detect(bind(call), proposalShortlisting(), nms(), out, call.workspace, call.stream);
   }
 };

@@ -8,14 +8,18 @@ from tests.boxes.cases import boxes_of, f32
 from tests.gpu.agreement import assert_agrees
 
 
+def heavy(*values):
+    return pytest.param(*values, marks=pytest.mark.unsanitized)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float32", "int64"])
-@pytest.mark.parametrize("length", [1, 3, 128, 129, 160, 161, 1025, 2049, 5120, 5121, 16385])
+@pytest.mark.parametrize("length", [1, 3, 128, 129, 160, 161, 1025, 2049, 5120, 5121, heavy(16385)])
 def test_whole_rows_around_each_change_of_method(length, dtype):
     x = np.random.default_rng(length).normal(0, 1000, (3, length)).astype(dtype)
     assert_agrees(LargeTopK(), [x], misalign=True)
 
 
-@pytest.mark.parametrize("rows", [20, 100, 200, 1100])
+@pytest.mark.parametrize("rows", [heavy(20), heavy(100), 200, heavy(1100)])
 def test_more_rows_than_teams(rows):
     x = np.random.default_rng(rows).integers(-50, 50, (rows, 1501), np.int32)
     assert_agrees(LargeTopK(k=400, largest=False), [x])
@@ -28,6 +32,14 @@ def test_the_lowest_integer_is_a_value_like_any_other(dtype):
     assert_agrees(LargeTopK(), [x])
 
 
+@pytest.mark.parametrize("dtype", ["float16", "int64"])
+@pytest.mark.parametrize("share_tied", [0.1, 0.99])
+def test_the_cut_falls_among_ties(share_tied, dtype):
+    odds = [0.005, share_tied, 0.995 - share_tied]
+    x = np.random.default_rng(0).choice([2, 1, 0], (2, 50_001), p=odds).astype(dtype)
+    assert_agrees(LargeTopK(k=900), [x], misalign=True)
+
+
 @pytest.mark.unsanitized
 def test_all_the_best_in_one_block():
     x = np.random.default_rng(0).random((60, 100_000), f32)
@@ -35,7 +47,7 @@ def test_all_the_best_in_one_block():
     assert_agrees(LargeTopK(k=6000), [x])
 
 
-@pytest.mark.parametrize(("classes", "size"), [(1, 70_000), (40, 6000), (300, 2500)])
+@pytest.mark.parametrize(("classes", "size"), [(1, 70_000), heavy(40, 6000), heavy(300, 2500)])
 def test_few_survivors_far_down_the_ranking(classes, size):
     rng = np.random.default_rng(size)
     boxes = np.tile(f32([0, 0, 9, 9]), (1, size, 1))
@@ -52,7 +64,7 @@ def test_more_kept_than_one_chunk_holds():
     assert len(indices) > 2048
 
 
-@pytest.mark.parametrize("images", [1, 9])
+@pytest.mark.parametrize("images", [1, heavy(9)])
 def test_one_class_that_is_full_outranks_the_others(images):
     rng = np.random.default_rng(images)
     scores = rng.random((images, 7000, 3), f32) + f32([0, 1, 0])
@@ -64,6 +76,7 @@ def test_one_class_that_is_full_outranks_the_others(images):
     assert (labels[:, 30:] != 1).all()
 
 
+@pytest.mark.unsanitized
 @pytest.mark.parametrize("threshold", [0.3, 0.45, 0.5, 0.7])
 def test_overlaps_within_rounding_of_the_threshold(threshold):
     """Each image is one box inside another, whose share of it is the threshold or nearly so."""

@@ -21,7 +21,8 @@ __device__ inline float clamped(float value, float low, float high) {
 }
 
 // A centre-and-size anchor has those two in `anchor`.
-__device__ inline Interval decodeAxis(const Decoding& how, Interval anchor, float first, float second) {
+__device__ inline Interval decodeAxis(const Decoding& how, Interval anchor, float first,
+                                      float second) {
   if (how.coding == Coding::kNone) return {first, second};
   float center = anchor.from, size = anchor.to;
   if (how.anchorFormat != AnchorFormat::kCenterSize) {
@@ -43,8 +44,11 @@ __device__ __noinline__ inline float quotient(float a, float b) { return __fdiv_
 __device__ inline Interval clipAxis(const Decoding& how, Interval side, float extent) {
   side.to -= oneIf(how.cornerMinusOne);
   const float last = extent - oneIf(how.clipMinusOne);
-  if (how.clip == Clip::kNone) return side;
-  if (how.clip == Clip::kImage) return {clamped(side.from, 0, last), clamped(side.to, 0, last)};
+  if (how.clip != Clip::kUnit) {
+    const float low = how.clip == Clip::kNone ? -INFINITY : 0,
+                high = how.clip == Clip::kNone ? INFINITY : last;
+    return {clamped(side.from, low, high), clamped(side.to, low, high)};
+  }
   return {__fmul_rn(clamped(quotient(side.from, last), 0, 1), last),
           __fmul_rn(clamped(quotient(side.to, last), 0, 1), last)};
 }
@@ -57,8 +61,10 @@ __device__ inline Box decodeBox(const Decoding& how, Box anchor, float (&deltas)
   }
 #pragma unroll
   for (int k = 0; k < 4; ++k) deltas[k] = __fmul_rn(deltas[k], how.stds[k]) + how.means[k];
-  const Interval x = clipAxis(how, decodeAxis(how, {anchor.x1, anchor.x2}, deltas[0], deltas[2]), image.width);
-  const Interval y = clipAxis(how, decodeAxis(how, {anchor.y1, anchor.y2}, deltas[1], deltas[3]), image.height);
+  const Interval x =
+      clipAxis(how, decodeAxis(how, {anchor.x1, anchor.x2}, deltas[0], deltas[2]), image.width);
+  const Interval y =
+      clipAxis(how, decodeAxis(how, {anchor.y1, anchor.y2}, deltas[1], deltas[3]), image.height);
   return {x.from, y.from, x.to, y.to};
 }
 
@@ -66,7 +72,8 @@ __device__ inline bool passesSizeTest(const Decoding& how, Box box, const ImageI
   const float least = how.scaleMinSize ? __fmul_rn(how.minSize, image.scale) : how.minSize;
   const auto passesOn = [&](float from, float to, float extent) {
     const float size = (to - from) + oneIf(how.sizePlusOne);
-    return passes(size, how.sizeTest, least) && (!how.centerInside || from + __fmul_rn(size, 0.5f) < extent);
+    return passes(size, how.sizeTest, least) &&
+           (!how.centerInside || from + __fmul_rn(size, 0.5f) < extent);
   };
   return passesOn(box.x1, box.x2, image.width) && passesOn(box.y1, box.y2, image.height);
 }

@@ -28,8 +28,10 @@ __device__ void storeRow(const BoxNmsProblem& problem, size_t row, unsigned imag
     if (problem.classColumn) *out++ = label;
     *out = box;
   };
-  if (problem.int32Indices) store(static_cast<int32_t*>(problem.indices));
-  else store(static_cast<int64_t*>(problem.indices));
+  if (problem.int32Indices)
+    store(static_cast<int32_t*>(problem.indices));
+  else
+    store(static_cast<int64_t*>(problem.indices));
 }
 
 // A Job (see nms.cuh) with a segment for each class of each image.
@@ -54,12 +56,15 @@ struct SuppressClasses : KeptBoxes {
       const Box box = loadBox(problem.boxes, problem.half, image * problem.length + index);
       if (!problem.centerAndSize) return {withOrderedCorners(box), 0};
       const float halfWidth = __fmul_rn(box.x2, 0.5f), halfHeight = __fmul_rn(box.y2, 0.5f);
-      return {{box.x1 - halfWidth, box.y1 - halfHeight, box.x1 + halfWidth, box.y1 + halfHeight}, 0};
+      return {{box.x1 - halfWidth, box.y1 - halfHeight, box.x1 + halfWidth, box.y1 + halfHeight},
+              0};
     }
 
     __device__ void keep(unsigned slot, const Details& details) const {
-      if (job.packed()) storeRow(job.problem, slot, 0, 0, details.row);
-      else job.indices[size_t{number} * job.scratch.keptEach + slot] = details.row;
+      if (job.packed())
+        storeRow(job.problem, slot, 0, 0, details.row);
+      else
+        job.indices[size_t{number} * job.scratch.keptEach + slot] = details.row;
     }
 
     __device__ void finish(const Team& team, unsigned count) const {
@@ -77,7 +82,8 @@ struct SuppressClasses : KeptBoxes {
     int64_t limit = scratch.keptEach;
     if (problem.maxPerClassInput) limit = min(max(*problem.maxPerClassInput, int64_t{0}), limit);
     const float iou = problem.iouThresholdInput ? *problem.iouThresholdInput : problem.iouThreshold;
-    const float least = problem.scoreThresholdInput ? *problem.scoreThresholdInput : problem.scoreThreshold;
+    const float least =
+        problem.scoreThresholdInput ? *problem.scoreThresholdInput : problem.scoreThreshold;
     return {*this,
             number,
             image,
@@ -109,7 +115,8 @@ __global__ void __launch_bounds__(kPackThreads)
   const unsigned total = blockPrefix(all).total;
   if (first == 0 && blockIdx.y == 0 && threadIdx.x == 0) *job.problem.count = total;
 
-  const unsigned thread = blockIdx.y * kPackThreads + threadIdx.x, threads = gridDim.y * kPackThreads;
+  const unsigned thread = blockIdx.y * kPackThreads + threadIdx.x,
+                 threads = gridDim.y * kPackThreads;
   const unsigned classes = job.problem.classes;
   for (unsigned number = first; number < end; ++number) {
     const unsigned count = job.counts[number];
@@ -141,7 +148,8 @@ void boxNms(const BoxNmsProblem& problem, void* memory, cudaStream_t stream) {
   if (job.packed()) return;
   const unsigned segmentsEach = (job.segments - 1) / kMaxPackBlocks + 1;
   const unsigned runs = (job.segments - 1) / segmentsEach + 1;
-  const unsigned sharers = std::min((job.scratch.keptEach - 1) / kPackThreads + 1, kMaxPackBlocks / runs);
+  const unsigned sharers =
+      std::min((job.scratch.keptEach - 1) / kPackThreads + 1, kMaxPackBlocks / runs);
   packRows<<<dim3(runs, sharers), kPackThreads, 0, stream>>>(job, segmentsEach);
 }
 

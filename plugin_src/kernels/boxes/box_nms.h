@@ -10,8 +10,8 @@
 namespace onnx2trt_plugins {
 
 struct BoxNmsProblem {
-  void const* boxes;   // [images, length, 4]
-  void const* scores;  // [images, classes, length]
+  const void* boxes;   // [images, length, 4]
+  const void* scores;  // [images, classes, length]
   bool half;
   int64_t images, classes, length;
   bool centerAndSize;
@@ -21,9 +21,9 @@ struct BoxNmsProblem {
   float scoreThreshold;
 
   // On the device, or null. The first lowers its setting; the others replace theirs.
-  int64_t const* maxPerClassInput;
-  float const* iouThresholdInput;
-  float const* scoreThresholdInput;
+  const int64_t* maxPerClassInput;
+  const float* iouThresholdInput;
+  const float* scoreThresholdInput;
   RowCounts rowCounts;
 
   bool int32Indices;
@@ -33,9 +33,9 @@ struct BoxNmsProblem {
   int32_t* count;
 };
 
-size_t boxNmsWorkspaceBytes(BoxNmsProblem const& problem);
+size_t boxNmsWorkspaceBytes(const BoxNmsProblem& problem);
 
 // The workspace may hold anything.
-void boxNms(BoxNmsProblem const& problem, void* workspace, cudaStream_t stream);
+void boxNms(const BoxNmsProblem& problem, void* workspace, cudaStream_t stream);
 
 }  // namespace onnx2trt_plugins

@@ -71,8 +71,8 @@ __device__ unsigned scorePair(const Scoring& scoring, const Decoder& decoder, si
 }
 
 // Writes a position's ordinal and group. Returns its largest coordinate, if it passes.
-__device__ float scorePosition(const Scoring& scoring, const Decoder& decoder, size_t image, size_t at,
-                               Pair pair) {
+__device__ float scorePosition(const Scoring& scoring, const Decoder& decoder, size_t image,
+                               size_t at, Pair pair) {
   float largest = -INFINITY;
   const bool exists = pair.row < decoder.existingRows(image) && pair.label != decoder.background;
   scoring.out.ordinals[at] = exists ? scorePair(scoring, decoder, image, pair, largest) : kAbsent;
@@ -89,14 +89,17 @@ __global__ void __launch_bounds__(kScoringThreads)
   for (unsigned position = blockIdx.x % scoring.blocksPerImage * kScoringThreads + threadIdx.x;
        position < length; position += scoring.blocksPerImage * kScoringThreads) {
     const Pair pair = scoring.list.at(image, position, decoder.classes);
-    largest = fmaxf(largest, scorePosition(scoring, decoder, image, image * length + position, pair));
+    largest =
+        fmaxf(largest, scorePosition(scoring, decoder, image, image * length + position, pair));
   }
   if (!scoring.out.largestCoordinates) return;
   largest = blockLargest(largest);
   if (threadIdx.x == 0) scoring.out.largestCoordinates[blockIdx.x] = largest;
 }
 
-int scoringBlocks(int64_t length) { return std::clamp<int64_t>(ceilDiv(length, kScoringThreads), 1, 1024); }
+int scoringBlocks(int64_t length) {
+  return std::clamp<int64_t>(ceilDiv(length, kScoringThreads), 1, 1024);
+}
 
 void launchScoring(Scoring scoring, const Decoder& decoder, int64_t images, cudaStream_t stream) {
   scoring.blocksPerImage = scoringBlocks(scoring.list.length);
@@ -130,7 +133,8 @@ struct SelectParts {
       job.numbers[at] = number;
       job.ordinals[at] = source.format.ordinal(key);
       if (!job.scoring.out.ordinals) return;
-      const float largest = scorePosition(job.scoring, job.decoder, image, at, Pair::of(number, job.decoder.classes));
+      const float largest =
+          scorePosition(job.scoring, job.decoder, image, at, Pair::of(number, job.decoder.classes));
       if (job.scoring.out.largestCoordinates) job.scoring.out.largestCoordinates[at] = largest;
     }
 
@@ -144,7 +148,9 @@ struct SelectParts {
       if (out.largestCoordinates) out.largestCoordinates[at] = -INFINITY;
     }
 
-    __device__ size_t offset(unsigned place) const { return image * job.slots + part.firstSlot + place; }
+    __device__ size_t offset(unsigned place) const {
+      return image * job.slots + part.firstSlot + place;
+    }
   };
 
   Decoder decoder;
@@ -167,7 +173,8 @@ struct SelectParts {
     Scores source = part.scores.advanced(image * part.imageStride);
     if (source.encoding != Encoding::kOrdinal)
       source.length = min(source.length, decoder.existingRows(image) * decoder.classes.value);
-    return {*this, part, image, source, passingOrdinals(test, threshold), test != Test::kNone, part.slots};
+    return {*this,     part, image, source, passingOrdinals(test, threshold), test != Test::kNone,
+            part.slots};
   }
 };
 
@@ -184,11 +191,13 @@ Shortlist::Shortlist(Workspace& workspace, const Head& head, const Shortlisting&
   }
   if (settings.activation == Activation::kSoftmax)
     rowScales_ = workspace.take<RowScale>(head.images * head.rows());
-  if (settings.selects() && !ranksInputs()) ranks_ = workspace.take<unsigned>(head.images * entries_);
+  if (settings.selects() && !ranksInputs())
+    ranks_ = workspace.take<unsigned>(head.images * entries_);
   if (settings.perLevel)
     perLevel_ = carveStage(workspace, head.levelCount, longest, settings.perLevel, slots);
   if (settings.merged)
-    merged_ = carveStage(workspace, 1, slots, settings.merged, std::min<int64_t>(settings.merged, slots));
+    merged_ =
+        carveStage(workspace, 1, slots, settings.merged, std::min<int64_t>(settings.merged, slots));
 
   const Stage& last = settings.merged ? merged_ : perLevel_;
   const int64_t listed = settings.selects() ? last.slots : entries_;
@@ -211,8 +220,10 @@ int64_t Shortlist::entries(const Level& level) const {
 bool Shortlist::ranksInputs() const {
   const Decoding& decoding = head_.decoding;
   const bool testsScore = settings_.scoreTestFirst && settings_.scoreTest != Test::kNone;
-  const bool ranksRaw = settings_.activation == Activation::kNone || (settings_.rankLogits && !testsScore);
-  const bool oneTransposition = decoding.anchorOrder == AnchorOrder::kCellFirst || head_.classes == 1;
+  const bool ranksRaw =
+      settings_.activation == Activation::kNone || (settings_.rankLogits && !testsScore);
+  const bool oneTransposition =
+      decoding.anchorOrder == AnchorOrder::kCellFirst || head_.classes == 1;
   const bool rowsAreContiguous = decoding.layout == Layout::kRows || !head_.shared.rowCounts.given;
   return settings_.perLevel && ranksRaw && oneTransposition && rowsAreContiguous &&
          !settings_.wholeRows && head_.background < 0 &&
@@ -221,7 +232,8 @@ bool Shortlist::ranksInputs() const {
 
 Scores Shortlist::levelInput(const Level& level) const {
   Scores scores = scoresAt(level.scores, floatEncoding(head_.half), entries(level));
-  if (head_.decoding.layout != Layout::kRows && head_.decoding.anchorOrder == AnchorOrder::kCellFirst)
+  if (head_.decoding.layout != Layout::kRows &&
+      head_.decoding.anchorOrder == AnchorOrder::kCellFirst)
     scores.order = TieOrder::byColumns(level.anchorsPerCell * head_.classes, level.cells());
   return scores;
 }
@@ -230,14 +242,21 @@ int64_t Shortlist::largestCoordinates() const {
   return scoresAsItSelects() ? list_.length : scoringBlocks(list_.length);
 }
 
-void Shortlist::select(const Decoder& decoder, const ListScores& scores, cudaStream_t stream) const {
-  const Scoring scoring{list_, scores, rowScales_, settings_.activation, settings_.scoreTest,
-                        settings_.scoreThreshold, head_.decoding.filtersSize()};
+void Shortlist::select(const Decoder& decoder, const ListScores& scores,
+                       cudaStream_t stream) const {
+  const Scoring scoring{list_,
+                        scores,
+                        rowScales_,
+                        settings_.activation,
+                        settings_.scoreTest,
+                        settings_.scoreThreshold,
+                        head_.decoding.filtersSize()};
   const Scoring ofLast = scoresAsItSelects() ? scoring : Scoring{};
   rankEntries(decoder, stream);
   if (settings_.perLevel) selectPerLevel(decoder, settings_.merged ? Scoring{} : ofLast, stream);
   if (settings_.merged) selectMerged(decoder, ofLast, stream);
-  if (scores.ordinals && !scoresAsItSelects()) launchScoring(scoring, decoder, head_.images, stream);
+  if (scores.ordinals && !scoresAsItSelects())
+    launchScoring(scoring, decoder, head_.images, stream);
 }
 
 void Shortlist::rankEntries(const Decoder& decoder, cudaStream_t stream) const {
@@ -251,17 +270,28 @@ void Shortlist::rankEntries(const Decoder& decoder, cudaStream_t stream) const {
   }
   if (ranks_ && !settings_.wholeRows) {
     const PairList all{nullptr, false, unsigned(entries_), unsigned(entries_)};
-    launchScoring({all, {ranks_}, rowScales_, settings_.activation,
+    launchScoring({all,
+                   {ranks_},
+                   rowScales_,
+                   settings_.activation,
                    settings_.scoreTestFirst ? settings_.scoreTest : Test::kNone,
-                   settings_.scoreThreshold, settings_.sizeTestFirst && head_.decoding.filtersSize(),
+                   settings_.scoreThreshold,
+                   settings_.sizeTestFirst && head_.decoding.filtersSize(),
                    settings_.rankLogits},
                   decoder, head_.images, stream);
   }
 }
 
-void Shortlist::selectPerLevel(const Decoder& decoder, const Scoring& scoring, cudaStream_t stream) const {
-  SelectParts job{decoder, scoring, perLevel_.scratch,  head_.images * head_.levelCount, unsigned(head_.images),
-                  perLevel_.ordinals, perLevel_.numbers,               size_t(perLevel_.slots)};
+void Shortlist::selectPerLevel(const Decoder& decoder, const Scoring& scoring,
+                               cudaStream_t stream) const {
+  SelectParts job{decoder,
+                  scoring,
+                  perLevel_.scratch,
+                  head_.images * head_.levelCount,
+                  unsigned(head_.images),
+                  perLevel_.ordinals,
+                  perLevel_.numbers,
+                  size_t(perLevel_.slots)};
   if (!ranks_) {
     job.test = settings_.scoreTestFirst ? settings_.scoreTest : Test::kNone;
     job.threshold = settings_.scoreThreshold;
@@ -280,11 +310,19 @@ void Shortlist::selectPerLevel(const Decoder& decoder, const Scoring& scoring, c
   launchTopK(job, longest, head_.images, stream);
 }
 
-void Shortlist::selectMerged(const Decoder& decoder, const Scoring& scoring, cudaStream_t stream) const {
+void Shortlist::selectMerged(const Decoder& decoder, const Scoring& scoring,
+                             cudaStream_t stream) const {
   const int64_t length = settings_.perLevel ? perLevel_.slots : entries_;
   const unsigned* const ordinals = settings_.perLevel ? perLevel_.ordinals : ranks_;
-  SelectParts job{decoder, scoring, merged_.scratch, head_.images,          unsigned(head_.images), merged_.ordinals,
-                  merged_.numbers, size_t(merged_.slots), perLevel_.numbers};
+  SelectParts job{decoder,
+                  scoring,
+                  merged_.scratch,
+                  head_.images,
+                  unsigned(head_.images),
+                  merged_.ordinals,
+                  merged_.numbers,
+                  size_t(merged_.slots),
+                  perLevel_.numbers};
   job.parts[0] = {scoresAt(ordinals, Encoding::kOrdinal, length), size_t(length), 0, 0,
                   unsigned(merged_.slots)};
   launchTopK(job, length, head_.images, stream);

@@ -33,7 +33,8 @@ struct HeadForm : Decoding {
 
   // Most models have these settings.
   bool isUsual() const {
-    return layout == Layout::kPlanar && coding == Coding::kCenterSize && clip != Clip::kUnit && onGrid && !weighted;
+    return layout == Layout::kPlanar && coding == Coding::kCenterSize && clip != Clip::kUnit &&
+           onGrid && !weighted;
   }
 
   // The same form, if it is usual, but with those settings known to the compiler.
@@ -61,18 +62,27 @@ class Decoder {
         shared_(head.shared),
         deltaGroups_(head.deltaGroups),
         levelCount_(head.levelCount) {
-    const auto divisor = [](int64_t value) { return Divisor<uint32_t>(std::max<int64_t>(value, 1)); };
+    const auto divisor = [](int64_t value) {
+      return Divisor<uint32_t>(std::max<int64_t>(value, 1));
+    };
     unsigned firstRow = 0;
     for (int i = 0; i < levelCount_; ++i) {
       const Level& level = head.levels[i];
-      levels_[i] = {level.scores,  level.deltas,          level.anchors,
-                    firstRow,      divisor(level.anchorsPerCell), divisor(level.cells()),
-                    divisor(level.width), level.strideY,  level.strideX,
+      levels_[i] = {level.scores,
+                    level.deltas,
+                    level.anchors,
+                    firstRow,
+                    divisor(level.anchorsPerCell),
+                    divisor(level.cells()),
+                    divisor(level.width),
+                    level.strideY,
+                    level.strideX,
                     level.anchorsPerImage};
       firstRow += level.rows();
     }
     if (form.onGrid)
-      memcpy(baseAnchors_, head.baseAnchors, levelCount_ * head.levels[0].anchorsPerCell * sizeof(Box));
+      memcpy(baseAnchors_, head.baseAnchors,
+             levelCount_ * head.levels[0].anchorsPerCell * sizeof(Box));
   }
 
   Divisor<uint32_t> classes;
@@ -103,13 +113,16 @@ class Decoder {
     return {image, number, row, anchor, row - anchor * level.cells.value};
   }
 
-  __device__ float rawScore(const Site& site, unsigned label) const { return rawScore(form, site, label); }
+  __device__ float rawScore(const Site& site, unsigned label) const {
+    return rawScore(form, site, label);
+  }
 
   __device__ float rawScore(const HeadForm& form, const Site& site, unsigned label) const {
     const DeviceLevel& level = levels_[site.level];
     const size_t plane = site.image * level.anchorsPerCell.value + site.anchor;
-    const size_t at = form.layout != Layout::kRows ? (plane * classes.value + label) * level.cells.value + site.cell
-                              : (plane * level.cells.value + site.cell) * classes.value + label;
+    const size_t at = form.layout != Layout::kRows
+                          ? (plane * classes.value + label) * level.cells.value + site.cell
+                          : (plane * level.cells.value + site.cell) * classes.value + label;
     return loadFloat(level.scores, form.half, at);
   }
 
@@ -121,27 +134,13 @@ class Decoder {
   }
 
   __device__ Box box(const Site& site, unsigned label, const ImageInfo& image) const {
-    return box(form, site, label, image);
-  }
-
-  __device__ Box box(const HeadForm& form, const Site& site, unsigned label, const ImageInfo& image) const {
     float deltas[4];
     loadDeltas(form, site, label, deltas);
-    return decodeBox(form, form.coding == Coding::kNone ? Box{} : loadAnchor(form, site), deltas, image);
+    return decodeBox(form, loadAnchor(form, site), deltas, image);
   }
 
- private:
-  struct DeviceLevel {
-    const void* scores;
-    const void* deltas;
-    const float* anchors;
-    unsigned firstRow;
-    Divisor<uint32_t> anchorsPerCell, cells, width;
-    float strideY, strideX;
-    bool anchorsPerImage;
-  };
-
-  __device__ void loadDeltas(const HeadForm& form, const Site& site, unsigned label, float (&deltas)[4]) const {
+  __device__ void loadDeltas(const HeadForm& form, const Site& site, unsigned label,
+                             float (&deltas)[4]) const {
     const DeviceLevel& level = levels_[site.level];
     const size_t cells = level.cells.value;
     const size_t plane = (site.image * level.anchorsPerCell.value + site.anchor) * cells;
@@ -155,6 +154,7 @@ class Decoder {
 
   __device__ Box loadAnchor(const HeadForm& form, const Site& site) const {
     const DeviceLevel& level = levels_[site.level];
+    if (form.coding == Coding::kNone) return {};
     if (!form.onGrid) {
       const size_t perImage = size_t{level.cells.value} * level.anchorsPerCell.value;
       const size_t row = (level.anchorsPerImage ? site.image * perImage : 0) + site.row;
@@ -171,6 +171,17 @@ class Decoder {
       return {base.x1 + x, base.y1 + y, base.x2, base.y2};
     return {base.x1 + x, base.y1 + y, base.x2 + x, base.y2 + y};
   }
+
+ private:
+  struct DeviceLevel {
+    const void* scores;
+    const void* deltas;
+    const float* anchors;
+    unsigned firstRow;
+    Divisor<uint32_t> anchorsPerCell, cells, width;
+    float strideY, strideX;
+    bool anchorsPerImage;
+  };
 
   SharedInputs shared_;
   unsigned deltaGroups_;

@@ -59,7 +59,8 @@ struct SuppressImages {
 
     __device__ void finish(const Team& team, unsigned count) const {
       if (team.thread() == 0) job.out.counts[image] = count;
-      for (unsigned slot = count + team.thread(); slot < job.nms.slots; slot += team.threads()) keep(slot, {});
+      for (unsigned slot = count + team.thread(); slot < job.nms.slots; slot += team.threads())
+        keep(slot, {});
     }
   };
 
@@ -76,8 +77,9 @@ struct SuppressImages {
     Scores source = scores.advanced(image * list.length);
     if (source.encoding != Encoding::kOrdinal)
       source.length = decoder.existingRows(image) * decoder.classes.value;
-    return {*this, image, source, passingOrdinals(test, threshold), filtered, limit, groupLimit,
-            IouTest(nms.iouThreshold), groupStep(image)};
+    return {*this,           image, source,     passingOrdinals(test, threshold),
+            filtered,        limit, groupLimit, IouTest(nms.iouThreshold),
+            groupStep(image)};
   }
 };
 
@@ -85,13 +87,17 @@ class Detector {
  public:
   Detector(Workspace& workspace, const Head& head, const Shortlisting& shortlisting,
            const GroupedNms& nms)
-      : head_(head), shortlisting_(shortlisting), nms_(nms), shortlist_(workspace, head, shortlisting) {
+      : head_(head),
+        shortlisting_(shortlisting),
+        nms_(nms),
+        shortlist_(workspace, head, shortlisting) {
     const int64_t length = shortlist_.list().length;
     scratch_ = NmsScratch::carve(workspace, head.images, length, limit());
     if (readsInputs()) return;
     scores_.ordinals = workspace.take<unsigned>(head.images * length);
     if (measuresStep())
-      scores_.largestCoordinates = workspace.take<float>(head.images * shortlist_.largestCoordinates());
+      scores_.largestCoordinates =
+          workspace.take<float>(head.images * shortlist_.largestCoordinates());
     if (separate() && shortlisting.selects() && !shortlisting.wholeRows) {
       require(groups() * length <= UINT32_MAX, groups(), " groups of ", length,
               " selected candidates are too many; their product is limited to 2^32 - 1");
@@ -105,20 +111,21 @@ class Detector {
     const PairList& list = shortlist_.list();
     shortlist_.select(decoder, scores_, stream);
     const unsigned groupLimit = separate() && nms_.maxPerGroup ? nms_.maxPerGroup : limit();
-    const SuppressImages job{scratch_,
-                             head_.images,
-                             rankedScores(),
-                             readsInputs() ? shortlisting_.scoreTest : Test::kNone,
-                             shortlisting_.scoreThreshold,
-                             shortlisting_.scoreTest != Test::kNone && shortlisting_.scoreThreshold > 0,
-                             unsigned(limit()),
-                             groupLimit,
-                             scores_.largestCoordinates,
-                             unsigned(shortlist_.largestCoordinates()),
-                             list,
-                             nms_,
-                             out,
-                             decoder};
+    const SuppressImages job{
+        scratch_,
+        head_.images,
+        rankedScores(),
+        readsInputs() ? shortlisting_.scoreTest : Test::kNone,
+        shortlisting_.scoreThreshold,
+        shortlisting_.scoreTest != Test::kNone && shortlisting_.scoreThreshold > 0,
+        unsigned(limit()),
+        groupLimit,
+        scores_.largestCoordinates,
+        unsigned(shortlist_.largestCoordinates()),
+        list,
+        nms_,
+        out,
+        decoder};
     launchNms(job, list.length, stream);
   }
 
@@ -132,9 +139,9 @@ class Detector {
 
   // Whether NMS can rank the score tensor as it is, and needs only the boxes that it reaches.
   bool readsInputs() const {
-    return head_.levelCount == 1 && head_.decoding.layout == Layout::kRows && head_.background < 0 &&
-           shortlisting_.activation == Activation::kNone && !shortlisting_.selects() &&
-           !head_.decoding.filtersSize() && !measuresStep();
+    return head_.levelCount == 1 && head_.decoding.layout == Layout::kRows &&
+           head_.background < 0 && shortlisting_.activation == Activation::kNone &&
+           !shortlisting_.selects() && !head_.decoding.filtersSize() && !measuresStep();
   }
 
   // Separate groups break ties by group first.

@@ -45,9 +45,9 @@ struct Decoding {
 
 // In the rows layout a level is one line of cells with one anchor each.
 struct Level {
-  void const* scores = nullptr;
-  void const* deltas = nullptr;
-  float const* anchors = nullptr;  // a box for each row, if there are no base anchors
+  const void* scores = nullptr;
+  const void* deltas = nullptr;
+  const float* anchors = nullptr;  // a box for each row, if there are no base anchors
   bool anchorsPerImage = false;
   int64_t anchorsPerCell = 1, height = 1, width = 0;
   float strideY = 0, strideX = 0;
@@ -58,8 +58,8 @@ struct Level {
 
 // The tensors that all levels share. Each may be null.
 struct SharedInputs {
-  float const* strides = nullptr;    // in place of the levels' own
-  float const* imageInfo = nullptr;  // in place of `image`
+  const float* strides = nullptr;    // in place of the levels' own
+  const float* imageInfo = nullptr;  // in place of `image`
   int imageInfoColumns = 0;
   bool imageInfoPerImage = false;
   ImageInfo image;
@@ -76,7 +76,7 @@ struct Head {
   bool half = false;
   int levelCount = 1;
   Level levels[kMaxLevels];
-  float const* baseAnchors = nullptr;  // on the host; `anchorsPerCell` boxes for each level
+  const float* baseAnchors = nullptr;  // on the host; `anchorsPerCell` boxes for each level
 
   int64_t rows() const {
     int64_t total = 0;
@@ -123,15 +123,15 @@ struct Detections {
 // None of these allocates or synchronizes, and a workspace may hold anything.
 
 // `scores` may be null.
-void decodeAnchors(Head const& head, float* boxes, float* scores, cudaStream_t stream);
+void decodeAnchors(const Head& head, float* boxes, float* scores, cudaStream_t stream);
 
-size_t topKDecodeWorkspaceBytes(Head const& head, Shortlisting const& shortlisting);
-void topKDecode(Head const& head, Shortlisting const& shortlisting, float* scores, float* boxes,
+size_t topKDecodeWorkspaceBytes(const Head& head, const Shortlisting& shortlisting);
+void topKDecode(const Head& head, const Shortlisting& shortlisting, float* scores, float* boxes,
                 void* workspace, cudaStream_t stream);
 
-size_t detectWorkspaceBytes(Head const& head, Shortlisting const& shortlisting,
-                            GroupedNms const& nms);
-void detect(Head const& head, Shortlisting const& shortlisting, GroupedNms const& nms,
-            Detections const& detections, void* workspace, cudaStream_t stream);
+size_t detectWorkspaceBytes(const Head& head, const Shortlisting& shortlisting,
+                            const GroupedNms& nms);
+void detect(const Head& head, const Shortlisting& shortlisting, const GroupedNms& nms,
+            const Detections& detections, void* workspace, cudaStream_t stream);
 
 }  // namespace onnx2trt_plugins

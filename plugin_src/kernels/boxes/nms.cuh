@@ -83,7 +83,10 @@ struct NmsScratch {
   // Divides the pools. A tile's pairs are tested whether needed or not, so small teams take few.
   void share(const TeamPlan& plan) {
     chunkEach = std::min({chunkEach, pool / plan.teams / 32 * 32, 32u * plan.threads});
-    const int tile = plan.blocks >= 8 ? 1024 : plan.blocks >= 2 ? 512 : plan.threads > 256 ? 256 : 128;
+    const int tile = plan.blocks >= 8     ? 1024
+                     : plan.blocks >= 2   ? 512
+                     : plan.threads > 256 ? 256
+                                          : 128;
     tileEach = std::min<unsigned>(tileEach, tile);
   }
 };
@@ -106,7 +109,8 @@ class Suppression {
     Range<Key64> range = segment_.source.format.keys(segment_.ordinals);
     // Sorting costs the same until every block has a bucket of its own.
     const unsigned cheap = min(max(128u * team_.blocks, 256u), 5u * kMaxThreads);
-    unsigned size = min(max(8 * min(segment_.limit, scratch_.chunkEach), cheap), scratch_.chunkEach);
+    unsigned size =
+        min(max(8 * min(segment_.limit, scratch_.chunkEach), cheap), scratch_.chunkEach);
     for (; keptCount_ < segment_.limit; size = scratch_.chunkEach) {
       const Key64 lowest = selectChunk(range, size);
       for (cursor_ = 0; cursor_ < chunkSize_;) {
@@ -148,10 +152,11 @@ class Suppression {
       spare = keys;
       keys += size;
     }
-    chunkSize_ = sortKeys(team_, memory_.sort, keys, spare, gathered.count, [&](unsigned place, Key64 key) {
-      chunk().set(place, segment_.candidate(key, details()[place]));
-      if (place % 32 == 0) dead()[place / 32] = 0;
-    });
+    chunkSize_ =
+        sortKeys(team_, memory_.sort, keys, spare, gathered.count, [&](unsigned place, Key64 key) {
+          chunk().set(place, segment_.candidate(key, details()[place]));
+          if (place % 32 == 0) dead()[place / 32] = 0;
+        });
     team_.sync();
     return gathered.low;
   }
@@ -186,7 +191,8 @@ class Suppression {
   __device__ unsigned findNextAlive() {
     TileMemory& tile = memory_.tile;
     const unsigned needed = min(segment_.limit - keptCount_, scratch_.tileEach);
-    const unsigned room = min(max(4 * needed, 32u * team_.blocks), scratch_.tileEach);
+    // A full tile is slow to decide, so it is only taken when many more boxes are needed.
+    const unsigned room = min(max(4 * needed, min(32u * team_.blocks, 512u)), scratch_.tileEach);
     if (cursor_ == 0) {
       tile.place(threadIdx.x) = threadIdx.x;
       return cursor_ = min(room, chunkSize_);
@@ -239,8 +245,10 @@ class Suppression {
     __syncthreads();
     unsigned earlier = 0;
     if (verdict.kept) {
-      for (unsigned place = 0; place < keptCount_; ++place) earlier += kept().groups[place] == group;
-      for (unsigned slot = 0; slot < verdict.prefix.before; ++slot) earlier += groups[slot] == group;
+      for (unsigned place = 0; place < keptCount_; ++place)
+        earlier += kept().groups[place] == group;
+      for (unsigned slot = 0; slot < verdict.prefix.before; ++slot)
+        earlier += groups[slot] == group;
     }
     const bool fits = verdict.kept && earlier < segment_.groupLimit;
     return {fits, blockPrefix(fits)};
@@ -256,8 +264,8 @@ class Suppression {
       const bool present = place >= cursor_ && place < chunkSize_;
       const Candidate candidate = present ? chunk().get(place) : Candidate{};
       const bool wasAlive = present && !(dead()[row] >> laneIndex() & 1);
-      const bool alive =
-          survives(memory_.tile, count, item / rows, sharers, wasAlive, candidate, segment_.iouTest);
+      const bool alive = survives(memory_.tile, count, item / rows, sharers, wasAlive, candidate,
+                                  segment_.iouTest);
       const unsigned killed = __ballot_sync(kAllLanes, wasAlive && !alive);
       if (laneIndex() == 0 && killed) atomicOr(dead() + row, killed);
     }
@@ -291,8 +299,8 @@ void launchNms(Job job, int64_t length, cudaStream_t stream) {
   const int64_t useful = few ? 1 : std::max(length / 2048, considered / 8);
   const TeamPlan plan = planTeams(job.segments, useful, 1, 4 * length, job.scratch.boards);
   job.scratch.share(plan);
-  const size_t shared = std::max({sizeof(TileMemory), sizeof(SelectMemory<Key64>),
-                                  SortMemory<Key64>::bytes(plan.threads)});
+  const size_t shared = std::max(
+      {sizeof(TileMemory), sizeof(SelectMemory<Key64>), SortMemory<Key64>::bytes(plan.threads)});
   launchTeams(nmsKernel<Job>, plan, job, shared, stream);
 }
 

@@ -41,8 +41,10 @@ __device__ inline bool suppresses(const Candidate& a, const Candidate& b, IouTes
 // Whether a live candidate survives the tile's first `count` boxes. Looks only at the words
 // first, first + step, and so on. The whole warp calls it.
 __device__ inline bool survives(const TileMemory& tile, unsigned count, unsigned first,
-                                unsigned step, bool alive, const Candidate& candidate, IouTest test) {
-  for (unsigned base = 32 * first; base < count && __any_sync(kAllLanes, alive); base += 32 * step) {
+                                unsigned step, bool alive, const Candidate& candidate,
+                                IouTest test) {
+  for (unsigned base = 32 * first; base < count && __any_sync(kAllLanes, alive);
+       base += 32 * step) {
     unsigned near = 0;
 #pragma unroll 1
     for (int eight = 24; eight >= 0; eight -= 8) {
@@ -58,7 +60,8 @@ __device__ inline bool survives(const TileMemory& tile, unsigned count, unsigned
 }
 
 // For every candidate, the earlier ones that would suppress it; four words are together, at
-// overlaps[word / 4 * stride + slot]. A warp takes eight candidates and one word, and four lanes share each candidate.
+// overlaps[word / 4 * stride + slot]. A warp takes eight candidates and one word, and four lanes
+// share each candidate.
 __device__ inline void findOverlaps(const Team& team, const TileMemory& tile, unsigned size,
                                     IouTest test, uint4* overlaps, unsigned stride) {
   const unsigned words = wordsFor(size), quarter = laneIndex() % 4;
@@ -75,7 +78,8 @@ __device__ inline void findOverlaps(const Team& team, const TileMemory& tile, un
     found = acrossLanes(found << quarter, 4, [](unsigned a, unsigned b) { return a | b; });
     // On the diagonal, the other lanes clear the words that follow.
     if (quarter == word % 4 || (word == row && quarter > word % 4))
-      (&overlaps[word / 4 * stride + slot].x)[quarter] = quarter == word % 4 ? found & lowBits(slot - 32 * word) : 0;
+      (&overlaps[word / 4 * stride + slot].x)[quarter] =
+          quarter == word % 4 ? found & lowBits(slot - 32 * word) : 0;
   }
 }
 
@@ -87,7 +91,8 @@ struct Verdict {
 // Whether greedy NMS keeps this thread's candidate: it does if no kept earlier one suppresses it.
 // That equation has one solution, which iteration reaches. Each round settles at least one more
 // warp, and real data takes a few rounds in all.
-__device__ inline Verdict decide(TileMemory& tile, unsigned size, const uint4* overlaps, unsigned stride) {
+__device__ inline Verdict decide(TileMemory& tile, unsigned size, const uint4* overlaps,
+                                 unsigned stride) {
   const int warp = warpIndex(), lastQuad = warp / 4;
   const bool present = threadIdx.x < size, warpPresent = 32 * warp < size;
   uint4 earlier[7], last{};
@@ -102,7 +107,9 @@ __device__ inline Verdict decide(TileMemory& tile, unsigned size, const uint4* o
   };
   const unsigned inWarp = takeIf(warp % 4 == 0, last.x) | takeIf(warp % 4 == 1, last.y) |
                           takeIf(warp % 4 == 2, last.z) | takeIf(warp % 4 == 3, last.w);
-  const auto common = [](uint4 a, uint4 b) { return (a.x & b.x) | (a.y & b.y) | (a.z & b.z) | (a.w & b.w); };
+  const auto common = [](uint4 a, uint4 b) {
+    return (a.x & b.x) | (a.y & b.y) | (a.z & b.z) | (a.w & b.w);
+  };
 
   unsigned kept = __ballot_sync(kAllLanes, present);
   bool changed = true;
@@ -110,8 +117,10 @@ __device__ inline Verdict decide(TileMemory& tile, unsigned size, const uint4* o
     unsigned* const words = &tile.keptWords[turn][0].x;
     if (laneIndex() == 0) words[warp] = kept;
     if (!__syncthreads_or(changed)) {
-      const Prefix warps = prefixOfWarp(laneIndex() < blockWarps() ? __popc(words[laneIndex()]) : 0);
-      return {bool(kept >> laneIndex() & 1), {warps.before + __popc(kept & lanesBelow()), warps.total}};
+      const Prefix warps =
+          prefixOfWarp(laneIndex() < blockWarps() ? __popc(words[laneIndex()]) : 0);
+      return {bool(kept >> laneIndex() & 1),
+              {warps.before + __popc(kept & lanesBelow()), warps.total}};
     }
     changed = false;
     if (!warpPresent) continue;

@@ -58,7 +58,8 @@ struct TieOrder {
   const int* groups = nullptr;
 
   static TieOrder byColumns(int64_t rows, int64_t columns) {
-    return rows > 1 && columns > 1 ? TieOrder{unsigned(rows), Divisor<uint32_t>(columns)} : TieOrder{};
+    return rows > 1 && columns > 1 ? TieOrder{unsigned(rows), Divisor<uint32_t>(columns)}
+                                   : TieOrder{};
   }
 
   __device__ unsigned index(unsigned position) const {
@@ -93,6 +94,7 @@ struct Scores {
     return moved;
   }
 
+  __device__ bool inOrder() const { return !order.groups && order.rows == 0; }
   __device__ unsigned index(unsigned position) const { return order.index(position); }
 
   __device__ bool isHalf() const { return encoding == Encoding::kHalf; }

@@ -42,7 +42,8 @@ void topKDecode(const Head& head, const Shortlisting& shortlisting, float* score
   shortlist.select(decoder, {}, stream);
   const size_t total = head.images * shortlisting.perLevel;
   decodeList<<<(total - 1) / kThreads + 1, kThreads, 0, stream>>>(
-      scores, boxes, total, shortlisting.perLevel, shortlist.list(), shortlisting.activation, decoder);
+      scores, boxes, total, shortlisting.perLevel, shortlist.list(), shortlisting.activation,
+      decoder);
 }
 
 }  // namespace onnx2trt_plugins

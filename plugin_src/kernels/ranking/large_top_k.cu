@@ -21,13 +21,15 @@ struct Row {
   Bits inversion;  // all ones to find the smallest
 
   __device__ bool isHalf() const { return sizeof(Bits) == 4 && element == TopKElement::kFloat16; }
+  __device__ bool inOrder() const { return true; }
   __device__ unsigned index(unsigned position) const { return position; }
 
   template <int N>
   __device__ void toOrdinals(Bits (&values)[N]) const {
     const bool isFloat = sizeof(Bits) == 4 && element != TopKElement::kInt32;
 #pragma unroll
-    for (Bits& bits : values) bits = (isFloat ? ordinalOf(__uint_as_float(bits)) : bits ^ kSign) ^ inversion;
+    for (Bits& bits : values)
+      bits = (isFloat ? ordinalOf(__uint_as_float(bits)) : bits ^ kSign) ^ inversion;
   }
 };
 
@@ -63,8 +65,9 @@ struct SelectRows {
   SelectRows(Workspace& workspace, const TopKProblem& problem)
       : scratch(TopKScratch<Key>::carve(workspace, problem.rows, problem.length, problem.k)),
         segments(problem.rows),
-        first{{problem.input, unsigned(problem.length), KeyFormat<Key>::forIndicesBelow(problem.length),
-               problem.element, problem.largest ? Bits{0} : ~Bits{0}},
+        first{{problem.input, unsigned(problem.length),
+               KeyFormat<Key>::forIndicesBelow(problem.length), problem.element,
+               problem.largest ? Bits{0} : ~Bits{0}},
               unsigned(problem.k),
               problem.values,
               problem.indices} {}
@@ -72,7 +75,8 @@ struct SelectRows {
   __device__ Segment segment(size_t row) const {
     const size_t bytes = first.source.isHalf() ? 2 : sizeof(Bits);
     Segment segment = first;
-    segment.source.data = static_cast<const char*>(first.source.data) + row * first.source.length * bytes;
+    segment.source.data =
+        static_cast<const char*>(first.source.data) + row * first.source.length * bytes;
     segment.values = static_cast<char*>(first.values) + row * first.slots * bytes;
     segment.indices += row * first.slots;
     return segment;

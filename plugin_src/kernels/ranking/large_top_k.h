@@ -11,7 +11,7 @@ namespace onnx2trt_plugins {
 enum class TopKElement { kFloat32, kFloat16, kInt32, kInt64 };
 
 struct TopKProblem {
-  void const* input;  // [rows, length]
+  const void* input;  // [rows, length]
   TopKElement element;
   int64_t rows, length;
   int64_t k;  // at most `length`
@@ -20,9 +20,9 @@ struct TopKProblem {
   int64_t* indices;
 };
 
-size_t topKWorkspaceBytes(TopKProblem const& problem);
+size_t topKWorkspaceBytes(const TopKProblem& problem);
 
 // NaN counts as the largest value, and the lower index wins a tie. The workspace may hold anything.
-void topK(TopKProblem const& problem, void* workspace, cudaStream_t stream);
+void topK(const TopKProblem& problem, void* workspace, cudaStream_t stream);
 
 }  // namespace onnx2trt_plugins

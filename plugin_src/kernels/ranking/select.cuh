@@ -51,7 +51,8 @@ struct Pass {
 
   // A bin holds 2^shift keys, and bin 0 the best.
   __device__ int shift(KeyFormat<Key> format) const {
-    return max(bitWidth(range.high - range.low) - kBinBits, byOrdinal(format) ? format.indexBits : 0);
+    return max(bitWidth(range.high - range.low) - kBinBits,
+               byOrdinal(format) ? format.indexBits : 0);
   }
 };
 
@@ -74,20 +75,24 @@ __device__ void scan(const Team& team, const Source& source, const Pass<Key>& pa
 
   const Quads<Source> quads(source);
   const unsigned self = 32 * team.warp() + laneIndex(), step = team.threads();
+  // Past this position the lowest ordinal is out of range, which spares ties their keys.
+  const unsigned lastTied = source.inOrder() ? format.index(pass.range.low) : ~0u;
+  const unsigned end = span == 0 ? min(quads.count(), lastTied / 4 + 1) : quads.count();
   bool hasLeftOver = step - 1 - self < quads.leftOver();
-  for (unsigned first = self; first < quads.count() || hasLeftOver; first += kBatch * step) {
+  for (unsigned first = self; first < end || hasLeftOver; first += kBatch * step) {
     typename Quads<Source>::Quad batch[kBatch];
     quads.load(first, step, batch);
     unsigned inside = 0;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (first + i * step >= quads.count()) break;
+      if (first + i * step >= end) break;
+      const Ordinal reach = span - (span > 0 && quads.position(first + i * step) > lastTied);
       const auto quad = quads.ordinals(batch[i]);
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
         const Ordinal distance = highest - quad.values[k];
-        if (distance <= span) inside |= 1u << (4 * i + k);
-        if (distance <= span && countsOrdinals) atomicAdd(bins + (distance >> ordinalShift), 1);
+        if (distance <= reach) inside |= 1u << (4 * i + k);
+        if (distance <= reach && countsOrdinals) atomicAdd(bins + (distance >> ordinalShift), 1);
       }
     }
     if (!gathers && !countsKeys) inside = 0;
@@ -95,8 +100,9 @@ __device__ void scan(const Team& team, const Source& source, const Pass<Key>& pa
     hasLeftOver = false;
     for (; inside; inside &= inside - 1) {
       const unsigned bit = __ffs(inside) - 1;
-      const unsigned position = bit == kLeftOverBit ? quads.leftOverPosition(step - 1 - self)
-                                                    : quads.position(first + bit / 4 * step) + bit % 4;
+      const unsigned position = bit == kLeftOverBit
+                                    ? quads.leftOverPosition(step - 1 - self)
+                                    : quads.position(first + bit / 4 * step) + bit % 4;
       Ordinal ordinal[1];
       readOrdinals(source, position, 0, ordinal);
       const Key key = format.key(ordinal[0], source.index(position));
@@ -125,7 +131,7 @@ __device__ void flushStaged(SelectMemory<Key>& memory, const SelectRequest<Key>&
 
 // Returns the team's sums.
 template <class Source, class Key>
-__device__ const Tally& runPass(Team& team, SelectMemory<Key>& memory, const Source& source,
+const __device__ Tally& runPass(Team& team, SelectMemory<Key>& memory, const Source& source,
                                 const SelectRequest<Key>& request, const Pass<Key>& pass) {
   Tally& own = memory.tally;
   Tally* const total = team.alone() ? nullptr : &team.nextTally();
@@ -141,9 +147,12 @@ __device__ const Tally& runPass(Team& team, SelectMemory<Key>& memory, const Sou
   team.startWhile([&] {
     scan(team, source, pass, own.bins, [&](Key key) {
       const unsigned slot = atomicAdd(&own.gathered, 1);
-      if (slot < room) list[slot] = key;
-      else if (pass.counts) return false;
-      else request.keys[atomicAdd(&total->gathered, 1)] = key;
+      if (slot < room)
+        list[slot] = key;
+      else if (pass.counts)
+        return false;
+      else
+        request.keys[atomicAdd(&total->gathered, 1)] = key;
       return true;
     });
   });

@@ -1,8 +1,9 @@
 // Sorts distinct keys, best first.
 //
-// A few thousand fit in every block's shared memory. Each block then takes those between two
-// sampled keys and ranks them by counting, with no barrier among blocks. For more, each block sorts
-// short runs, and every key finds its place by searching the other runs.
+// A few thousand fit in every block's shared memory. Each block then ranks its share by counting,
+// with no barrier among blocks; where that would take long, its share is the bucket between two
+// sampled keys. For more, each block sorts short runs, and every key finds its place by searching
+// the other runs.
 #pragma once
 
 #include "kernels/ranking/keys.cuh"
@@ -124,10 +125,9 @@ __device__ void mergeRuns(const Team& team, SortMemory<Key>& memory, const Key* 
 
 template <class Key, class Emit>
 __device__ void sortByMerging(Team& team, SortMemory<Key>& memory, Key* keys, Key* spare,
-                         unsigned count, Emit emit) {
+                              unsigned count, Emit emit) {
   unsigned run = 32;
-  while (run < count && run < blockDim.x &&
-         (run < kShortestRun || run * team.blocks < count))
+  while (run < count && run < blockDim.x && (run < kShortestRun || run * team.blocks < count))
     run *= 2;
 
   for (unsigned first = team.rank * run; first < count; first += team.blocks * run) {
@@ -144,8 +144,10 @@ __device__ void sortByMerging(Team& team, SortMemory<Key>& memory, Key* keys, Ke
     // Merging all at once searches more but waits less; it pays while threads are idle.
     const bool last = runs <= 8 || uint64_t{count} * runs <= 16ull * team.threads();
     mergeRuns(team, memory, keys, count, run, last ? runs : 4, [&](unsigned place, Key key) {
-      if (last) emit(place, key);
-      else spare[place] = key;
+      if (last)
+        emit(place, key);
+      else
+        spare[place] = key;
     });
     if (last) return;
     Key* const sorted = spare;
@@ -155,24 +157,34 @@ __device__ void sortByMerging(Team& team, SortMemory<Key>& memory, Key* keys, Ke
   }
 }
 
-// Calls emit(rank, key) for `count` keys in shared memory; neighbouring threads take the calls.
+// Keys in shared memory. 0 is no key.
+template <class Key>
+struct KeySpan {
+  const Key* keys;
+  unsigned count;
+};
+
+// Calls emit(rank among `all`, key) for each key of `own`; neighbouring threads take the calls.
 template <class Key, class Emit>
-__device__ void rankByCounting(SortMemory<Key>& memory, const Key* keys, unsigned count, Emit emit) {
-  const int sharerBits = min(max(bitWidth(blockDim.x) - bitWidth(count - 1) - 1, 0), 5);
+__device__ void rankByCounting(SortMemory<Key>& memory, KeySpan<Key> own, KeySpan<Key> all,
+                               Emit emit) {
+  const int sharerBits = min(max(bitWidth(blockDim.x) - bitWidth(own.count - 1) - 1, 0), 5);
   const unsigned sharers = 1 << sharerBits, atOnce = blockDim.x >> sharerBits;
-  const unsigned own = threadIdx.x >> sharerBits, sharer = threadIdx.x & (sharers - 1);
-  for (unsigned base = 0; base < count; base += atOnce) {
-    unsigned better = 0;
-    if (base + own < count) {
-      const Key key = keys[base + own];
-#pragma unroll 4
-      for (unsigned other = sharer; other < count; other += sharers) better += keys[other] > key;
+  const unsigned slot = threadIdx.x >> sharerBits, sharer = threadIdx.x & (sharers - 1);
+  for (unsigned base = 0; base < own.count; base += atOnce) {
+    if (base > 0) __syncthreads();
+    if (base + (32 * warpIndex() >> sharerBits) < own.count) {
+      const Key key = own.keys[min(base + slot, own.count - 1)];
+      unsigned better = 0;
+#pragma unroll 8
+      for (unsigned other = sharer; other < all.count; other += sharers)
+        better += all.keys[other] > key;
+      better = acrossLanes(better, sharers, [](unsigned a, unsigned b) { return a + b; });
+      if (sharer == 0) memory.places[slot] = better;
     }
-    better = acrossLanes(better, sharers, [](unsigned a, unsigned b) { return a + b; });
-    if (sharer == 0) memory.places[own] = better;
     __syncthreads();
-    if (threadIdx.x < min(atOnce, count - base)) emit(memory.places[threadIdx.x], keys[base + threadIdx.x]);
-    __syncthreads();
+    const Key key = threadIdx.x < min(atOnce, own.count - base) ? own.keys[base + threadIdx.x] : 0;
+    if (key) emit(memory.places[threadIdx.x], key);
   }
 }
 
@@ -180,38 +192,56 @@ __device__ void rankByCounting(SortMemory<Key>& memory, const Key* keys, unsigne
 template <class Key>
 __device__ Range<Key> ownRange(const Team& team, SortMemory<Key>& memory, unsigned count) {
   constexpr unsigned kSamples = SortMemory<Key>::kSamples;
-  if (team.alone() || count <= kSamples) return {1, team.rank == 0 ? ~Key{0} : 0};
   if (threadIdx.x < kSamples) {
     // The jitter keeps a period in the data from hiding most of it.
     const unsigned first = threadIdx.x * count / kSamples;
-    memory.samples[threadIdx.x] = memory.keys[first + __umulhi(threadIdx.x * 0x9e3779b9u, count / kSamples)];
+    memory.samples[threadIdx.x] =
+        memory.keys[first + __umulhi(threadIdx.x * 0x9e3779b9u, count / kSamples)];
     memory.splitters[threadIdx.x] = 1;
+    if (threadIdx.x == 0) memory.inBucket = 0;
   }
   __syncthreads();
-  rankByCounting(memory, memory.samples, kSamples, [&](unsigned rank, Key key) {
-    if (key) memory.splitters[rank] = key;
-  });
-  const unsigned from = team.rank * kSamples / team.blocks, to = (team.rank + 1) * kSamples / team.blocks;
+  const KeySpan<Key> samples{memory.samples, kSamples};
+  rankByCounting(memory, samples, samples,
+                 [&](unsigned rank, Key key) { memory.splitters[rank] = key; });
+  __syncthreads();
+  const unsigned from = team.rank * kSamples / team.blocks,
+                 to = (team.rank + 1) * kSamples / team.blocks;
   if (from == to) return {1, 0};
-  return {to == kSamples ? 1 : memory.splitters[to - 1], from == 0 ? ~Key{0} : memory.splitters[from - 1] - 1};
+  return {to == kSamples ? 1 : memory.splitters[to - 1],
+          from == 0 ? ~Key{0} : memory.splitters[from - 1] - 1};
 }
 
-// Sorts memory.keys, where 0 is no key. Returns the number of keys.
-template <class Key, class Emit>
-__device__ unsigned sortInBlocks(const Team& team, SortMemory<Key>& memory, unsigned count, Emit emit) {
-  if (threadIdx.x == 0) memory.inBucket = 0;
-  __syncthreads();
-  const Range<Key> own = ownRange(team, memory, count);
-  // The bucket grows over keys that have been read.
-  unsigned above = 0, present = 0;
+// Moves the keys of the range to the front, over keys that have been read. Returns how many are
+// better.
+template <class Key>
+__device__ unsigned fillBucket(SortMemory<Key>& memory, unsigned count, Range<Key> range) {
+  unsigned better = 0;
   for (unsigned base = 0; base < count; base += blockDim.x) {
     const Key key = base + threadIdx.x < count ? memory.keys[base + threadIdx.x] : 0;
-    above += __syncthreads_count(key > own.high);
-    present += __syncthreads_count(key != 0);
-    if (own.contains(key)) memory.keys[atomicAdd(&memory.inBucket, 1)] = key;
+    better += __syncthreads_count(key > range.high);
+    if (range.contains(key)) memory.keys[atomicAdd(&memory.inBucket, 1)] = key;
   }
   __syncthreads();
-  rankByCounting(memory, memory.keys, memory.inBucket, [&](unsigned rank, Key key) { emit(above + rank, key); });
+  return better;
+}
+
+// Sorts memory.keys, each of which its own thread has just written. Returns the number of keys.
+template <class Key, class Emit>
+__device__ unsigned sortInBlocks(const Team& team, SortMemory<Key>& memory, unsigned count,
+                                 Emit emit) {
+  constexpr unsigned kComparisonsWorthASample = 80'000;
+  unsigned present = 0, better = 0;
+  for (unsigned base = 0; base < count; base += blockDim.x)
+    present += __syncthreads_count(base + threadIdx.x < count && memory.keys[base + threadIdx.x]);
+  const unsigned share = (count + team.blocks - 1) / team.blocks,
+                 first = min(team.rank * share, count);
+  KeySpan<Key> own{memory.keys + first, min(share, count - first)}, all{memory.keys, count};
+  if (share * count > kComparisonsWorthASample) {
+    better = fillBucket(memory, count, ownRange(team, memory, count));
+    own = all = {memory.keys, memory.inBucket};
+  }
+  rankByCounting(memory, own, all, [&](unsigned rank, Key key) { emit(better + rank, key); });
   return present;
 }
 

@@ -2,7 +2,8 @@
 //   the types Ordinal and Key, `length`, and `KeyFormat<Key> format`;
 //   `data` and isHalf(): the elements are as wide as an Ordinal, or else are fp16;
 //   toOrdinals(Ordinal (&)[N]), which gets their bits, fp16 widened to fp32;
-//   index(position), the number by which an element breaks ties.
+//   index(position), the number by which an element breaks ties, and inOrder(): whether that
+//   is always its position.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -45,7 +46,8 @@ class Quads {
 
   __device__ explicit Quads(const Source& source) : source_(source) {
     const uintptr_t address = reinterpret_cast<uintptr_t>(source.data);
-    head_ = min(unsigned(-(source.isHalf() ? address / 2 : address / sizeof(Ordinal)) % 4), source.length);
+    head_ = min(unsigned(-(source.isHalf() ? address / 2 : address / sizeof(Ordinal)) % 4),
+                source.length);
   }
 
   __device__ unsigned count() const { return (source_.length - head_) / 4; }
@@ -59,16 +61,19 @@ class Quads {
   template <int N>
   __device__ void load(unsigned first, unsigned step, Quad (&quads)[N]) const {
     if (source_.isHalf()) {
-      const auto* const all = reinterpret_cast<const uint2*>(static_cast<const uint16_t*>(source_.data) + head_);
+      const auto* const all =
+          reinterpret_cast<const uint2*>(static_cast<const uint16_t*>(source_.data) + head_);
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         const uint2 pairs = first + i * step < count() ? all[first + i * step] : uint2{};
         quads[i] = {pairs.x, pairs.y};
       }
     } else {
-      const auto* const all = reinterpret_cast<const Quad*>(static_cast<const Ordinal*>(source_.data) + head_);
+      const auto* const all =
+          reinterpret_cast<const Quad*>(static_cast<const Ordinal*>(source_.data) + head_);
 #pragma unroll
-      for (int i = 0; i < N; ++i) quads[i] = first + i * step < count() ? all[first + i * step] : Quad{};
+      for (int i = 0; i < N; ++i)
+        quads[i] = first + i * step < count() ? all[first + i * step] : Quad{};
     }
   }
 

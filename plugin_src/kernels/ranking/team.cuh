@@ -60,21 +60,28 @@ inline TeamPlan planTeams(int64_t segments, int64_t usefulBlocks, int64_t needed
   if (blocks > 1 && cooperative)
     return {int(std::min(segments, processors / blocks)), int(blocks), kMaxThreads, boards};
   int threads = kMaxThreads;
-  while (threads > 256 && (threads / 2 >= usefulThreads || segments * threads > processors * kMaxThreads))
+  while (threads > 256 &&
+         (threads / 2 >= usefulThreads || segments * threads > processors * kMaxThreads))
     threads /= 2;
   return {int(std::min<int64_t>(segments, kMaxTeams)), 1, threads, boards};
 }
 
 // A barrier among blocks is only safe if all are resident, which a cooperative launch guarantees.
 template <class Job>
-void launchTeams(void (*kernel)(TeamPlan, Job), const TeamPlan& plan, const Job& job,
-                 size_t sharedBytes, cudaStream_t stream) {
+void launchTeams(void (*kernel)(TeamPlan, Job), TeamPlan plan, const Job& job, size_t sharedBytes,
+                 cudaStream_t stream) {
   cudaLaunchAttribute cooperative{};
   cooperative.id = cudaLaunchAttributeCooperative;
   cooperative.val.cooperative = 1;
-  const cudaLaunchConfig_t config{dim3(plan.teams * plan.blocks), dim3(plan.threads), sharedBytes, stream,
-                                  &cooperative, plan.blocks > 1 ? 1u : 0u};
-  checkCuda(cudaLaunchKernelEx(&config, kernel, plan, job));
+  const cudaLaunchConfig_t config{
+      dim3(plan.teams * plan.blocks), dim3(plan.threads), sharedBytes, stream, &cooperative,
+      plan.blocks > 1 ? 1u : 0u};
+  const cudaError_t status = cudaLaunchKernelEx(&config, kernel, plan, job);
+  if (status != cudaErrorCooperativeLaunchTooLarge || plan.blocks == 1) return checkCuda(status);
+  // The stream has only a part of the GPU, as in a green context. Lone blocks need no guarantee.
+  cudaGetLastError();
+  plan.blocks = 1;
+  launchTeams(kernel, plan, job, sharedBytes, stream);
 }
 
 template <class Memory>
@@ -122,7 +129,8 @@ class Team {
     __syncthreads();
   }
 
-  // Runs `work`, which must not use the board, and hides the first barrier behind it if that is due.
+  // Runs `work`, which must not use the board, and hides the first barrier behind it if that is
+  // due.
   template <class Work>
   __device__ void startWhile(Work work) {
     const bool due = !alone() && !started_;

@@ -47,8 +47,10 @@ __global__ void __launch_bounds__(kMaxThreads)
                                      capacity, segment.filtered, keys};
     unsigned count = segment.source.length;
     const bool whole = sortsInBlocks<Key>(team, count);
-    if (whole) team.startWhile([&] { stageKeys(sortMemory, segment.source, request.range); });
-    else count = gatherBest(team, selectMemory, segment.source, request).count;
+    if (whole)
+      team.startWhile([&] { stageKeys(sortMemory, segment.source, request.range); });
+    else
+      count = gatherBest(team, selectMemory, segment.source, request).count;
     count = sortKeys(team, sortMemory, whole ? nullptr : keys, keys + capacity, count,
                      [&](unsigned place, Key key) {
                        if (place < segment.slots) segment.put(place, key);
@@ -64,7 +66,8 @@ void launchTopK(const Job& job, int64_t longest, int64_t longSegments, cudaStrea
   constexpr int64_t kScanOfOneBlock = 1 << 17;
   const int64_t capacity = job.scratch.capacity;
   const bool few = longest <= 160 || (longest > 5120 && longest <= 16384 && capacity < 700);
-  const int64_t useful = few ? 1 : std::max(longest / 2048, (longest <= 5120 ? longest : capacity) / 16);
+  const int64_t useful =
+      few ? 1 : std::max(longest / 2048, (longest <= 5120 ? longest : capacity) / 16);
   const int64_t needed = longSegments < job.segments ? (longest - 1) / kScanOfOneBlock + 1 : 1;
   const int64_t atOnce = std::min(job.segments, job.scratch.teams);
   const TeamPlan plan = planTeams(atOnce, useful, needed, longest, job.scratch.boards);
