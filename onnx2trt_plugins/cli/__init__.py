@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from onnx2trt_plugins import __version__
+from onnx2trt_plugins.cli.options import join_shapes
 from onnx2trt_plugins.cli.printing import complain
 from onnx2trt_plugins.errors import Error, describe
 
@@ -43,6 +44,9 @@ class _Commands(click.Group):
             command = importlib.import_module(f"{__name__}.{name}").command
             self.add_command(_debug_option(command), name)
         return self.commands.get(name)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, join_shapes(args))
 
     def invoke(self, ctx: click.Context) -> Any:
         """Turns every failure into one message and an exit code."""
@@ -83,7 +87,11 @@ def report_failure(error: Exception, subject: str = "") -> int:
 @click.group(
     "onnx2trt-plugins",
     cls=_Commands,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "token_normalize_func": lambda word: word.replace("_", "-"),
+    },
 )
 @click.version_option(__version__)
 @_debug_option

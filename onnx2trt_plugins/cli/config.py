@@ -22,7 +22,9 @@ _OWN_FILES = ("output", "save_onnx", "report")
 _NOT_KEYS = ("config", "only", "debug", "help")
 
 
-def read_config(path: Path, command: click.Command, typed: Arguments) -> dict[str, Arguments]:
+def read_config(
+    path: Path, command: click.Command, typed: Arguments, summary: Path | None = None
+) -> dict[str, Arguments]:
     """The command's arguments for each model, by its name. Those in `typed` win over the file."""
     for name in typed.keys() & {"model", "name", *_OWN_FILES}:
         raise UsageError(f"with --config, {name.replace('_', '-')} belongs in the file")
@@ -53,7 +55,7 @@ def read_config(path: Path, command: click.Command, typed: Arguments) -> dict[st
         if typed.get("backend", arguments["backend"]) != arguments["backend"]:
             raise UsageError(f"{where} is for {arguments['backend']}; leave out --backend")
         models[name] = arguments | typed
-    _check_distinct(models, path)
+    _check_distinct(models, path, summary)
     return models
 
 
@@ -64,7 +66,7 @@ def make_folders(arguments: Arguments) -> None:
             arguments[name].parent.mkdir(parents=True, exist_ok=True)
 
 
-def _check_distinct(models: dict[str, Arguments], path: Path) -> None:
+def _check_distinct(models: dict[str, Arguments], path: Path, summary: Path | None) -> None:
     users = {path.resolve(): "the config file"}
     users |= {a["model"].resolve(): f"the input of {name!r}" for name, a in models.items()}
     for name, arguments in models.items():
@@ -75,6 +77,8 @@ def _check_distinct(models: dict[str, Arguments], path: Path) -> None:
             if user := users.get(file.resolve()):
                 raise UsageError(f"{path}: {name!r} would write {file}, which is {user}")
             users[file.resolve()] = f"an output of {name!r}"
+    if summary is not None and (user := users.get(summary.resolve())):
+        raise UsageError(f"--report {summary} is {user}; choose another path")
 
 
 def _values(table: dict[str, Any], command: click.Command, where: str) -> Arguments:
@@ -93,8 +97,18 @@ def _values(table: dict[str, Any], command: click.Command, where: str) -> Argume
         name = str(parameter.name)
         if name in values:
             raise UsageError(f"{where}: {key!r} is given twice, in two spellings")
-        if isinstance(value, list) and not parameter.multiple:
+        if isinstance(value, list) and name in ("mean", "scale", "image_size"):
+            value = ",".join(map(str, value))
+        if isinstance(value, list | dict) and not parameter.multiple:
             raise UsageError(f"{where}: {key!r} takes one value, not a list")
+        if (
+            name.endswith("_shapes")
+            and isinstance(value, list)
+            and all(isinstance(item, int) for item in value)
+        ):
+            value = format_dims(value)
+        if isinstance(value, dict) and not name.endswith("_shapes"):
+            value = _assignments(value)
         texts = [_text(item) for item in (value if isinstance(value, list) else [value])]
         values[name] = texts if parameter.multiple else texts[0]
     return values
@@ -102,6 +116,15 @@ def _values(table: dict[str, Any], command: click.Command, where: str) -> Argume
 
 def _plain_key(key: str) -> str:
     return key.lstrip("-").replace("_", "-").lower()
+
+
+def _assignments(table: dict[str, Any]) -> list[str]:
+    """`set.Op.attribute = 1` is nested tables to TOML, and stands for "Op.attribute=1"."""
+    found = []
+    for key, value in table.items():
+        inner = isinstance(value, dict)
+        found += [f"{key}.{text}" for text in _assignments(value)] if inner else [f"{key}={value}"]
+    return found
 
 
 def _text(value: Any) -> str:
@@ -113,7 +136,9 @@ def _text(value: Any) -> str:
 
 def _arguments(values: Arguments, command: click.Command, folder: Path, where: str) -> Arguments:
     try:
-        arguments = command.make_context(where, [], default_map=values).params
+        arguments = command.make_context(
+            where, [], click.get_current_context(True), default_map=values
+        ).params
     except click.ClickException as error:
         raise UsageError(f"{where}: {error.format_message()}") from error
     arguments["inputs"] = tuple(_located_input(text, folder) for text in arguments["inputs"])
@@ -130,4 +155,4 @@ def _located(value: Any, folder: Path) -> Any:
     """Paths count from the config file, wherever the command runs."""
     if isinstance(value, tuple):
         return tuple(_located(item, folder) for item in value)
-    return folder / value.expanduser() if isinstance(value, Path) else value
+    return folder / value if isinstance(value, Path) else value

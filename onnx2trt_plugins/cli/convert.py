@@ -103,7 +103,7 @@ def _convert_many(config: Path, only: tuple[str, ...], arguments: dict[str, Any]
         k: v for k, v in arguments.items() if source(k) is click.core.ParameterSource.COMMANDLINE
     }
     models = read_config(config, command, typed, summary)
-    check_outputs([summary], [])
+    check_outputs([summary], [config, *(model["model"] for model in models.values())])
     for name in only:
         if name not in models:
             raise UsageError(f"--only: {config} has no model {name!r}{suggestion(name, models)}")

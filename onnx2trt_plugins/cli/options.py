@@ -1,5 +1,7 @@
 """Options that several commands share. Their Python names are the keywords of `api`."""
 
+import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,35 @@ from onnx2trt_plugins.backends import BACKENDS
 
 Decorator = Callable[[Any], Any]
 
-#: `api` checks the paths, so that Python callers get the same messages.
-PATH = click.Path(path_type=Path, readable=False)
+_SHAPES_FLAG = re.compile(r"--((min|opt|max)[-_]?)?[sS]hapes(=|$)")
+_SHAPES_REST = re.compile(r"([^-].*:)?[\[(]?[0-9][0-9x,]*[\])]?(,.*)?")
+
+
+class _Path(click.Path):
+    """`api` checks the paths, so that Python callers get the same messages."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if str(value).endswith("/") and not self.dir_okay:
+            self.fail(f"{value} is a folder; name a file", param, ctx)
+        return Path(os.path.expanduser(value))  # the shell leaves the ~ of --output=~/x
+
+
+PATH = _Path(dir_okay=False)
+FOLDER = _Path()
+
+
+def join_shapes(words: list[str]) -> list[str]:
+    """Polygraphy's `--max-shapes a:[1,3] b:[4]` reaches us as two words; this makes them one."""
+    joined: list[str] = []
+    in_shapes = False
+    for word in words:
+        if in_shapes and _SHAPES_REST.fullmatch(word):
+            joined[-1] += f" {word}"
+            continue
+        after_flag = bool(joined and _SHAPES_FLAG.fullmatch(joined[-1]))
+        in_shapes = after_flag or bool("=" in word and _SHAPES_FLAG.match(word))
+        joined.append(word)
+    return joined
 
 
 def combine(*decorators: Decorator) -> Decorator:

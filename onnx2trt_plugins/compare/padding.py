@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,8 @@ def unpadded(padded: Outputs, other: Outputs) -> dict[str, np.ndarray]:
         value, shape = padded[name], other[name].shape
         pairs = zip(value.shape, shape, strict=False)
         if value.ndim == len(shape) and all(size == own or size in counts for own, size in pairs):
-            valid = value[(*map(slice, shape), ...)]
+            corner: Any = (*map(slice, shape), ...)
+            valid = value[corner]
             if np.count_nonzero(valid) == np.count_nonzero(value):
                 result[name] = valid
     return result

@@ -125,3 +125,24 @@ def test_the_self_test_builds_every_op_and_does_not_pass_without_running_them():
     result = run("doctor", "--self-test")
     result.fails(1, "every engine was built, but there is no GPU")
     assert re.findall(r"^  built +(\w+) +not run", result.out, re.M) == list(OPS)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "model.onnx --opt-shapes a:[3,4] b:[1] -o new.onnx",
+        "--opt-shapes a:[3, 4], b:[1] model.onnx -o new.onnx",
+        "--optShapes=a:3x4 b:1 model.onnx --output=~/new.onnx",
+        "--opt_shapes a:3x4, b:1 model.onnx -o new.onnx --backend tensorrt_rtx",
+    ],
+)
+def test_flags_as_people_type_them(line, folder):
+    models.save("(float[n, 4] a, float[m] b) => (float[n, 4] y) { y = Add(a, b) }")
+    run("rewrite", *line.split(), "--report=r.json", env={"HOME": str(folder)}).succeeds()
+    (profile,) = json.loads(Path("r.json").read_text())["profiles"]
+    assert (profile["a"]["max"], profile["b"]["max"]) == ([3, 4], [1])
+    assert Path("new.onnx").exists()
+
+
+def test_a_folder_that_does_not_exist_does_not_become_a_file():
+    run("rewrite", models.static(), "-o", "out/").fails(2, "out/ is a folder")

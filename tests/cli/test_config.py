@@ -65,7 +65,7 @@ def test_only_picks_a_model_and_typed_options_win():
         ("", "", ("--only=dinamic",), "did you mean 'dynamic'"),
         ("", "", ("--backend=tensorrt",), "is for tensorrt-rtx"),
         ("", "", ("-o", "a.engine"), "output belongs in the file"),
-        ("", "", ("--report=ci/models.toml",), "also an input"),
+        ("", "", ("--report=ci/models.toml",), "choose another path"),
     ],
 )
 def test_a_wrong_file_is_refused_before_any_work(old, new, flags, message):
@@ -82,3 +82,18 @@ def test_the_example_workflow_names_the_models_of_the_example_config():
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="actionlint is not installed")
 def test_the_example_workflow_passes_actionlint():
     subprocess.run(["actionlint", EXAMPLES / "engines.yml"], check=True)
+
+
+def test_tables_and_lists_of_numbers_read_as_they_would_be_typed():
+    write(
+        """backend = "tensorrt-rtx"
+        [models.a]
+        model = "model.onnx"
+        shapes = [2, 4]
+        set = { BoxNms.iou_threshold = 0.5, "BoxNms.max_per_class" = 9 }
+        atol = { y = 0.1 }
+        mean = [1, 2, 3]"""
+    )
+    read = read_config(Path("ci/models.toml"), main.get_command(None, "convert"), {})["a"]
+    assert read["settings"] == ("BoxNms.iou_threshold=0.5", "BoxNms.max_per_class=9")
+    assert (read["opt_shapes"], read["atol"], read["mean"]) == (("2x4",), {"y": 0.1}, (1, 2, 3))
