@@ -279,8 +279,13 @@ cudaError_t nonZero(const NonZeroProblem& problem, void* workspace, cudaStream_t
   const nonzero::Output out(problem, elements);
   return withWidth(problem.elementBytes, [&](auto zero) {
     const nonzero::NonZeroBits<decltype(zero)> in(problem.input, elements, problem.floating);
-    return fitsOneLaunch(in, out) ? launchOne(in, out, stream)
-                                  : launchTwo(in, out, Workspace(workspace), stream);
+    if (fitsOneLaunch(in, out)) {
+      const cudaError_t status = launchOne(in, out, stream);
+      if (status == cudaSuccess || elements == 0) return status;
+      // A small GPU, or a part of one, has no room for the cluster. Any other error comes again.
+      cudaGetLastError();
+    }
+    return launchTwo(in, out, Workspace(workspace), stream);
   });
 }
 

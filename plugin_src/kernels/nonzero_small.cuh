@@ -10,7 +10,7 @@
 namespace onnx2trt_plugins::nonzero {
 
 constexpr int64_t kMaxThreads = 1024;
-constexpr int64_t kClusterBlocks = 8;        // the most that every GPU with clusters takes
+constexpr int64_t kClusterBlocks = 8;        // the portable limit
 constexpr int64_t kClusterValues = 1 << 18;  // more indices than this want more blocks
 
 // Up to 16 KB. A thread writes one element's index. Each block counts the whole input, a chunk a
