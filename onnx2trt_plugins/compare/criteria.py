@@ -41,6 +41,7 @@ DEFAULTS = {
     "int8": Defaults(Tolerance(1e-1, 1e-1), 0.8, 0.6, 0.2),
 }
 EVERY_OUTPUT = ""
+_LEAST_ATOL = 1e-6
 
 
 def coarsest(*precisions: str) -> str:
@@ -88,8 +89,14 @@ class Criteria:
         share = self.defaults.max_unmatched if self.max_unmatched is None else self.max_unmatched
         return int(share * detections)
 
-    def tolerance(self, output: str) -> Tolerance:
+    def tolerance(self, output: str, expected: np.ndarray | None = None) -> Tolerance:
+        """The default atol shrinks for small values, or any two softmax outputs would agree."""
         atol, rtol = self.defaults.tolerance
+        if expected is not None and expected.dtype.kind == "f":
+            ends = (
+                end(expected, initial=0, where=np.isfinite(expected)) for end in (np.min, np.max)
+            )
+            atol = min(atol, max(*(abs(float(end)) / 10 for end in ends), _LEAST_ATOL))
         return Tolerance(
             self.atol.get(output, self.atol.get(EVERY_OUTPUT, atol)),
             self.rtol.get(output, self.rtol.get(EVERY_OUTPUT, rtol)),

@@ -56,7 +56,8 @@ def compare_outputs(a: Mapping[str, Any], b: Mapping[str, Any], criteria: Criter
         elif any(group.is_count(a[name], b[name]) for group in groups):
             checks[name] = Check(name, "set", True, "counts the detections on both sides")
         else:
-            checks[name] = compare_tensors(name, a[name], b[name], criteria.tolerance(name))
+            tolerance = criteria.tolerance(name, a[name])
+            checks[name] = compare_tensors(name, a[name], b[name], tolerance)
     blank = only_padding(a)
     return [replace(checks[name], compared=0) if name in blank else checks[name] for name in a]
 

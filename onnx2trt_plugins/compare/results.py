@@ -136,7 +136,7 @@ class Comparison:
         if not self.has_evidence:
             return (
                 "no evidence: every result was empty on both sides. "
-                "Give inputs on which the model finds something, with --input"
+                "Give inputs on which the model finds something, with --input or --range"
             )
         count = len(self.cases)
         return (

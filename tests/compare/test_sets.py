@@ -212,3 +212,12 @@ def test_a_thin_box_matches_by_its_corners():
     b = {"boxes": np.float32([[0, 10, 0.26, 60]])}
     assert not failures(a, b, precision="fp16")
     assert failures(a, b)
+
+
+@pytest.mark.parametrize("precision", ["tf32", "fp16", "int8"])
+def test_unrelated_small_values_differ_at_every_precision(precision):
+    a, b = np.random.default_rng(0).dirichlet(np.full(1000, 4), 2).astype(np.float32)
+    criteria = Criteria(precision)
+    assert not all(compare_outputs({"p": a}, {"p": b}, criteria))
+    assert all(compare_outputs({"p": a}, {"p": a.astype(np.float16)}, criteria))
+    assert all(compare_outputs({"p": a}, {"p": b}, Criteria(precision, atol={"p": 0.01})))
