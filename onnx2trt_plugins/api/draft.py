@@ -45,6 +45,10 @@ class Draft:
         for name in drop_false_names(self.model.graph, self.profiles.shapes):
             report.notes.append(f"The axes named {name!r} may differ, so they have lost that name.")
         report.findings = rewrite_model(self.model, self.options)
+        if self.options.max_lengths and not any(
+            "--max-length" in f.reason for f in report.findings
+        ):
+            report.notes.append("--max-length changed nothing: no Range takes its limit from data.")
         if self.fp16:
             from onnx2trt_plugins.rewrite.fp16 import to_fp16
 

@@ -41,9 +41,9 @@ def load(path: os.PathLike[str] | str, leave: Collection[str] = ()) -> Model:
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except DecodeError as error:
-        raise UsageError(f"{path} is not an ONNX model, or is truncated") from error
+        raise _not_onnx(path) from error
     if not proto.graph.output or not proto.opset_import:
-        raise UsageError(f"{path} is not an ONNX model, or is truncated")
+        raise _not_onnx(path)
     if (opset := upgrade.opset_of(proto)) > onnx.defs.onnx_opset_version():
         raise UsageError(f"{path} uses opset {opset}; run `pip install --upgrade onnx` to read it")
     _check_size(proto, path)
@@ -61,6 +61,17 @@ def load(path: os.PathLike[str] | str, leave: Collection[str] = ()) -> Model:
             f for f in functions if not f.domain.startswith(PLUGIN_DOMAIN)
         )
     return model
+
+
+def _not_onnx(path: Path) -> UsageError:
+    with path.open("rb") as file:
+        start = file.read(64)
+    what = ", or is truncated"
+    if start.startswith(b"version https://git-lfs"):
+        what = " but a Git LFS pointer; run `git lfs pull`"
+    elif start.startswith(b"PK"):
+        what = " but a zip archive, such as a PyTorch checkpoint; export or unpack it first"
+    return UsageError(f"{path} is not an ONNX model{what}")
 
 
 @contextlib.contextmanager

@@ -98,7 +98,7 @@ def test_an_input_that_gives_a_shape_takes_a_range_of_values():
     [
         (("missing.onnx", *SHAPES), 2, "missing.onnx: No such file"),
         (("truncated.onnx", *SHAPES), 2, "truncated.onnx is not an ONNX model"),
-        (("text.onnx", *SHAPES), 2, "text.onnx is not an ONNX model"),
+        (("text.onnx", *SHAPES), 2, "text.onnx is not an ONNX model but a Git LFS pointer"),
         (("empty.onnx", *SHAPES), 2, "empty.onnx is not an ONNX model"),
         ((".", *SHAPES), 2, "Is a directory"),
         (("model.onnx", "--shapes=X:1x4"), 2, "no input 'X'; did you mean 'x'?"),
@@ -288,7 +288,8 @@ def test_the_command_to_fill_in_keeps_the_options_of_verify():
 def test_keywords_take_plain_python_values():
     models.save("(float[n] x) => (float[m] y) <int64[2] p = {1, 1}> { y = Pad(x, p) }")
     keywords = {"opt_shapes": (2,), "settings": {"DynamicPad.value": 3}, "max_lengths": 9}
-    onnx2trt_plugins.rewrite("model.onnx", "new.onnx", **keywords, require=None)
+    result = onnx2trt_plugins.rewrite("model.onnx", "new.onnx", **keywords, require=None)
+    assert result.notes[0].startswith("--max-length changed nothing")
     assert models.outputs("new.onnx", x=np.float32([1, 2]))[0].tolist() == [3, 1, 2, 3]
     for wrong, message in [
         ({"plugin_libs": "mine.so"}, "no file mine.so"),
