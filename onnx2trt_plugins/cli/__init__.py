@@ -50,8 +50,12 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         """Turns every failure into one message and an exit code."""
-        # A CI runner cancels with SIGTERM; unwinding removes the temporary files.
-        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        # A CI runner cancels, or a terminal closes; unwinding removes the temporary files.
+        previous = {
+            number: signal.signal(number, lambda number, _: sys.exit(128 + number))
+            for number in (signal.SIGTERM, signal.SIGHUP)
+            if signal.getsignal(number) != signal.SIG_IGN  # as under nohup
+        }
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt:
@@ -62,7 +66,8 @@ class _Commands(click.Group):
         except Exception as error:
             sys.exit(report_failure(error))
         finally:
-            signal.signal(signal.SIGTERM, previous)
+            for number, handler in previous.items():
+                signal.signal(number, handler)
 
 
 def report_failure(error: Exception, subject: str = "") -> int:

@@ -139,7 +139,8 @@ def _is_running(pid):
 
 
 @pytest.mark.parametrize(
-    ("sent", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
+    ("sent", "code"),
+    [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 129), (signal.SIGKILL, -9)],
 )
 def test_a_signal_during_the_build_leaves_nothing_behind(full_tensorrt, tmp_path, sent, code):
     started, scratch = tmp_path / "started", tmp_path / "scratch"
@@ -152,7 +153,8 @@ def test_a_signal_during_the_build_leaves_nothing_behind(full_tensorrt, tmp_path
         [*COMMAND, *CONVERT, "--save-onnx=new.onnx"],
         env=environment(TMPDIR=str(scratch), **full_tensorrt.env),
         stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell may ignore it
+        # A shell may ignore it.
+        preexec_fn=lambda: sent == signal.SIGKILL or signal.signal(sent, signal.SIG_DFL),
     )
     _wait_until(started.is_symlink)
     process.send_signal(sent)
