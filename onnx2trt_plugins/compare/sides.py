@@ -62,6 +62,10 @@ class OnnxSide:
         return values | {t.value for t in thresholds(self.model.graph) if t.kind in (">", ">=")}
 
     def __enter__(self) -> "OnnxSide":
+        graph = self.model.graph
+        if any(str(tensor.dtype) == "bfloat16" for tensor in (*graph.inputs, *graph.outputs)):
+            self._reference = Session(self.model.to_proto())
+            return self
         options = ort.SessionOptions()
         # Fusions would differ between the two sides, and add rounding errors that neither has.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 from onnx import AttributeProto, helper, numpy_helper
-from onnx_graphsurgeon.importers.onnx_importer import OnnxImporter
+from onnx_graphsurgeon.importers.onnx_importer import get_onnx_tensor_shape
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
 from onnx2trt_plugins.errors import UsageError
@@ -210,8 +210,9 @@ class _Importer:
 def _declare(name: str, info: onnx.ValueInfoProto | None) -> Tensor:
     tensor = gs.Variable(name)
     if info is not None and info.type.tensor_type.elem_type:
-        tensor = OnnxImporter.import_tensor(info)
-        tensor.name = name
+        # GraphSurgeon's own import warns of each type that numpy lacks, and leaves it a number.
+        tensor.dtype = helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
+        tensor.shape = get_onnx_tensor_shape(info)
     tensor.origin = info
     return tensor
 

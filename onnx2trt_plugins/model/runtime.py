@@ -11,11 +11,9 @@ import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as status
 
 from onnx2trt_plugins.errors import ConversionError
+from onnx2trt_plugins.model.graph import PLUGIN_DOMAIN
 
 # Some kernels warn through the global logger, which a session's own level does not reach.
-ort.set_default_logger_severity(3)
-
-# Some kernels warn on the global logger, past a session's own level: RoiAlign in max mode does.
 ort.set_default_logger_severity(3)
 
 
@@ -28,21 +26,8 @@ class Session:
 
     def __init__(self, proto: onnx.ModelProto) -> None:
         self.inputs = [info.name for info in proto.graph.input]
-        options = ort.SessionOptions()
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.intra_op_num_threads = 1
-        options.log_severity_level = 4
-        options.enable_mem_pattern = False
-        self._session: Any
         try:
-            try:
-                self._session = ort.InferenceSession(
-                    proto.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0
-                )
-            except status.NotImplemented:
-                from onnx.reference import ReferenceEvaluator
-
-                self._session = ReferenceEvaluator(proto)
+            self._session = _in_onnx_runtime(proto) or _in_reference(proto)
         except Exception as error:  # the runtimes share no base class
             raise RunError(_brief(error)) from error
 
@@ -53,6 +38,36 @@ class Session:
             return list(self._session.run(None, given))
         except Exception as error:
             raise RunError(_brief(error)) from error
+
+
+def _in_onnx_runtime(proto: onnx.ModelProto) -> Any:
+    """None where it lacks a kernel, or cannot take or give the tensors as numpy arrays."""
+    ends = (*proto.graph.input, *proto.graph.output)
+    if any(info.type.tensor_type.elem_type == onnx.TensorProto.BFLOAT16 for info in ends):
+        return None
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    options.enable_mem_pattern = False
+    try:
+        return ort.InferenceSession(
+            proto.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0
+        )
+    except status.NotImplemented:
+        return None
+
+
+def _in_reference(proto: onnx.ModelProto) -> Any:
+    from onnx.reference import ReferenceEvaluator
+
+    # It wants every declared attribute on the node. Ours may be left off, and no body reads them.
+    copy = onnx.ModelProto()
+    copy.CopyFrom(proto)
+    for function in copy.functions:
+        if function.domain.startswith(PLUGIN_DOMAIN):
+            del function.attribute[:]
+    return ReferenceEvaluator(copy)
 
 
 def _brief(error: Exception) -> str:

@@ -256,3 +256,12 @@ def test_no_output_takes_the_place_of_another_kind_of_file(line, message):
         path.write_text("old")
     run(*line.split()).fails(2, message)
     assert {path.read_text() for path in older} == {"old"}
+
+
+def test_bfloat16_tensors_are_rewritten_and_verified_without_a_warning():
+    models.save(
+        "(bfloat16[2, 4] x) => (bfloat16[2, 6] y, int64[2, k] z) <int64[4] p = {0, 1, 0, 1}>"
+        "{ y = Pad(x, p)  z = NonZero(y) }"
+    )
+    result = run(*CONVERT, "--verify", "--require=DynamicPad,OrderedNonZero", process=True)
+    assert "[W]" not in result.succeeds("at bf16 tolerances").out
