@@ -82,3 +82,13 @@ def test_weights_survive_a_save(tmp_path, external):
     saved = onnx.load(tmp_path / "out/m.onnx")
     np.testing.assert_array_equal(onnx.numpy_helper.to_array(saved.graph.initializer[0]), weights)
     assert len(list((tmp_path / "out").iterdir())) == 1 + external
+
+
+def test_standardized_weights_are_folded():
+    text = """m (float[n,3,900] x) => (float[?,?,?] y) {
+        w, mean, spread = BatchNormalization<training_mode=1>(raw, scale, bias, old, var)
+        y = Mul(x, w) }"""
+    given = {name: np.full(3, 1.0 + i) for i, name in enumerate(("scale", "bias", "old", "var"))}
+    result = rewrite(parse(text, raw=normal(1, 3, 900), **given))
+    assert dict(result.ops) == {"Mul": 1}
+    result.agrees(1e-6, x=normal(2, 3, 900))

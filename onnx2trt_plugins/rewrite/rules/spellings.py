@@ -1,4 +1,4 @@
-"""Nodes around a NonZero that TensorRT refuses as exporters write them, spelled another way."""
+"""Nodes that TensorRT refuses as exporters write them, spelled another way."""
 
 from __future__ import annotations
 
@@ -21,6 +21,13 @@ def apply(ctx: Context) -> None:
         if ctx.facts[node.inputs[0]].rank == 1:
             with ctx.attempt(node.op, node) as edit:
                 _as_matrix(edit, node)
+    for node in ctx.nodes("BatchNormalization"):
+        # Standardized weights export as a layer in training mode, on constants.
+        fact = ctx.facts[node.outputs[0]]
+        constant = node.attrs.get("training_mode") and fact.source == Source.CONSTANT
+        if constant and fact.value is not None:
+            with ctx.attempt(node.op, node) as edit:
+                edit.commit(node.outputs[:1], [edit.tensor(fact.value)], "its input is constant")
     if sum(map(has_size_tensor, ctx.plugins())) > 1:
         for node in ctx.nodes("Concat", "MatMul", "ScatterND", "ScatterElements"):
             _share_sizes(ctx, node)
