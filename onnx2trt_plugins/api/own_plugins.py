@@ -1,5 +1,6 @@
 """A user's own plugins: `--plugin-lib` and `--map`."""
 
+import difflib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,9 +56,12 @@ class OwnPlugins:
         present = {node.op for node in nodes}
         for op in self.mapped.keys() - present:
             raise UsageError(f"--map: the model has no {op} node{suggestion(op, present)}")
+        by_name = {c.name: c for c in self.loaded if not onnx.defs.has(c.name)}
         for node in nodes:
             if node.op in self.mapped:
                 _check_attributes(node, self.mapped[node.op])
+            elif node.op in by_name:
+                _check_spelling(node, by_name[node.op])
 
     def apply(self, model: Model) -> None:
         by_name = {creator.name: creator for creator in self.loaded}
@@ -100,6 +104,17 @@ def _creator(target: str, known: list[Creator]) -> Creator:
         versions = " or ".join(f"{name}:{creator.version}" for creator in named)
         raise UsageError(f"--map: {target} names no single version of the plugin; write {versions}")
     return matching[0]
+
+
+def _check_spelling(node: Node, creator: Creator) -> None:
+    """A node that was made for a plugin may carry more attributes, but none in a field's place."""
+    unset = creator.fields.keys() - node.attrs.keys()
+    for name in sorted(node.attrs.keys() - creator.fields.keys() - set(_PARSER_ATTRIBUTES)):
+        if near := difflib.get_close_matches(name.lower(), unset, n=1, cutoff=0.8):
+            raise ConversionError(
+                f"attribute {name!r} of {node.op} node {label(node)!r} is no field of the plugin, "
+                f"which would take its default for {near[0]!r}; rename the attribute"
+            )
 
 
 def _check_attributes(node: Node, creator: Creator) -> None:

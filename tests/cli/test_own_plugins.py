@@ -74,3 +74,12 @@ def test_a_file_that_is_no_plugin_library():
     run(*CONVERT, "--plugin-lib=model.onnx").fails(2, "cannot load the plugin library")
     if hasattr(_ctypes, "__file__"):
         run(*CONVERT, "--plugin-lib", _ctypes.__file__).fails(2, "adds no plugin")
+
+
+def test_a_misspelt_field_is_refused_without_map_too(example_library):
+    graph = "(float[2] x) => (float[2] y) { y = custom.ScaledClip<NAME = 2.0, limit = 1.0>(x) }"
+    line = ("convert", "model.onnx", "-o", "model.engine", "--plugin-lib", example_library)
+    models.save(graph.replace("NAME", "scael"))
+    run(*line).fails(1, "'scael'", "default for 'scale'")
+    models.save(graph.replace("NAME", "exporter_note"))
+    run(*line).succeeds("1 ScaledClip")
