@@ -67,7 +67,8 @@ def _combine(node: Node, dims: tuple[Dim, ...], symbols: Symbols) -> Dim:
         return symbols.product(dims)
     if op == "Div" and (quotient := symbols.quotient(first, last)) is not None:
         return quotient
-    if op == "Min" and len(dims) == 2 and all(map(symbols.is_size, dims)):
+    # A bound of 0 holds for one profile only, so it must stay a node that can be renewed.
+    if op == "Min" and len(dims) == 2 and last != 0 and all(map(symbols.is_size, dims)):
         return symbols.least(first, last)
     if op == "Max" and len(dims) == 2 and 0 in dims and all(map(symbols.is_size, dims)):
         return first or last

@@ -43,6 +43,16 @@ def test_same_padding_with_a_clip_is_bounded():
     result.agrees(x=normal(1, 1, 9, 17))
 
 
+def test_a_bound_of_zero_follows_a_new_profile():
+    text = """m (float[1,1,h,w] x) => (float[?,?,?,?] y) {
+        s = Shape<start=3>(x) m = Min(s, four) e = Sub(four, m) p = Concat<axis=0>(zeros, e)
+        y = Pad(x, p) }"""
+    model = parse(text, four=[4], zeros=[0] * 7)
+    first = rewrite(model, profiles=profile(x=((1, 1, 3, 4), (1, 1, 9, 7))))
+    second = rewrite(first.proto, profiles=profile(x=((1, 1, 3, 1), (1, 1, 9, 7))))
+    assert second.run(x=normal(1, 1, 3, 1))[0].shape == (1, 1, 3, 4)
+
+
 SPEECH = """m (float[n] x) => (float[1,1,?] y) {
     d = Ceil(x) total = ReduceSum<keepdims=0>(d) length = Cast<to=7>(total)
     [frames] steps = Range(zero, length, one) f = Cast<to=1>(steps) wave = Unsqueeze(f, axes)
