@@ -22,3 +22,12 @@ def test_the_model_table_counts_before_and_after(tmp_path):
     row = generate.models_reference([tmp_path]).splitlines()[-1]
     assert row.startswith("| `peaks` | OrderedNonZero, DynamicPad | 15 → ")
     assert row.endswith("| 1 → 1 |")
+
+
+def test_the_measured_figures_are_current():
+    for name, text in (
+        ("performance", generate.performance()),
+        ("../README", generate.headlines()),
+    ):
+        page = (generate.DOCS / f"{name}.md").read_text("utf-8")
+        assert page == generate.page_with(name, text), "python docs/generate.py performance"
