@@ -57,7 +57,7 @@ def value_info(tensor: Tensor) -> onnx.ValueInfoProto:
     return info
 
 
-def _attribute(name: str, value: Any) -> onnx.AttributeProto:
+def attribute(name: str, value: Any) -> onnx.AttributeProto:
     if isinstance(value, onnx.AttributeProto):
         return value
     if isinstance(value, gs.Graph):
@@ -78,7 +78,7 @@ def node_proto(node: Node) -> onnx.NodeProto:
         output=[t.name for t in node.outputs],
         name=node.name or None,
         domain=node.domain or None,
-        attribute=[_attribute(name, value) for name, value in sorted(node.attrs.items())],
+        attribute=[attribute(name, value) for name, value in sorted(node.attrs.items())],
     )
     _copy_notes(node, proto)
     return proto

@@ -19,6 +19,7 @@ from onnx2trt_plugins.model.profiles import Profile
 MAX_SHAPES = 2**25
 """The most combinations of dimensions that one value may depend on: about 5800 x 5800."""
 
+_MAX_AXES = 32  # numpy's limit
 _REDUCTIONS = {"ReduceMin": np.minimum, "ReduceMax": np.maximum, "ReduceProd": np.multiply}
 
 
@@ -27,24 +28,38 @@ class Sweep:
 
     def __init__(self, facts: Facts, profile: Profile) -> None:
         self.facts = facts
+        self._equal: dict[Dim, Dim] = {}
+        self._known: dict[Dim, tuple[Dim, np.ndarray]] = {}
+        """Each symbol's values, and the free variable that they run along."""
+        for tensor in facts.model.graph.inputs:
+            if shapes := profile.get(tensor.name):
+                dims = facts[tensor].shape or ()
+                for dim, low, high in zip(dims, shapes.min, shapes.max, strict=False):
+                    if isinstance(dim, str) and high - low < MAX_SHAPES:
+                        self._known[dim] = dim, np.arange(low, high + 1)
+        # These three last for one question.
         self._tensors: dict[str, np.ndarray] = {}
         self._symbols: dict[Dim, np.ndarray] = {}
-        self._equal: dict[Dim, Dim] = {}
-        free = [
-            (dim, low, high)
-            for tensor in facts.model.graph.inputs
-            if (shapes := profile.get(tensor.name))
-            for dim, low, high in zip(
-                facts[tensor].shape or (), shapes.min, shapes.max, strict=False
-            )
-            if isinstance(dim, str) and high - low < MAX_SHAPES
-        ]
-        for axis, (dim, low, high) in enumerate(free[:32]):  # numpy's limit on axes
-            self._symbols[dim] = np.arange(low, high + 1).reshape(-1, *[1] * axis)
+        self._axes: list[Dim] = []
 
     def greatest(self, tensor: Tensor) -> list[float]:
-        """The greatest value of each element."""
-        return [self._values(element).max().item() for element in self._elements(tensor).ravel()]
+        """No element exceeds these, and where no earlier result enters, each reaches its own."""
+        try:
+            return [self._values(e).max().item() for e in self._elements(tensor).ravel()]
+        finally:
+            for symbol, values in self._symbols.items():
+                if symbol not in self._known:
+                    self._known[symbol] = self._flatten(symbol, values)
+            self._tensors, self._symbols, self._axes = {}, {}, []
+
+    def _flatten(self, symbol: Dim, values: np.ndarray) -> tuple[Dim, np.ndarray]:
+        """A value that depends on several variables becomes one of its own, which takes no room."""
+        axes = [axis for axis, size in enumerate(reversed(values.shape)) if size > 1]
+        if len(axes) == 1:
+            return self._axes[axes[0]], values.ravel()
+        low, high = int(values.min()), int(values.max())
+        dense = high - low < values.size
+        return symbol, np.arange(low, high + 1).astype(values.dtype) if dense else np.unique(values)
 
     def equate(self, tensor: Tensor, other: Tensor) -> None:
         """Take note that the tensors hold the same values throughout the profile."""
@@ -83,6 +98,13 @@ class Sweep:
 
     def _derive(self, symbol: str) -> np.ndarray:
         symbols = self.facts.symbols
+        if symbol in self._known:
+            variable, values = self._known[symbol]
+            if variable not in self._axes:
+                self._axes.append(variable)
+            if (axis := self._axes.index(variable)) >= _MAX_AXES:
+                raise Declined(f"it depends on more than {_MAX_AXES} sizes")
+            return values.reshape(-1, *[1] * axis)
         if symbol in self._equal:
             return self._values(self._equal[symbol])
         if symbol in symbols.windows:

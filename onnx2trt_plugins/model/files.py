@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import glob
 import hashlib
+import math
 import os
 import secrets
 import shutil
@@ -13,9 +14,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 import onnx
-from google.protobuf.internal.encoder import _VarintBytes  # type: ignore[attr-defined]
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo, _get_all_tensors, uses_external_data
+from onnx.helper import tensor_dtype_to_np_dtype
 
 from onnx2trt_plugins.errors import Error, UsageError
 from onnx2trt_plugins.model import upgrade
@@ -167,13 +168,13 @@ def save(model: Model, path: os.PathLike[str] | str) -> None:
     """
     path = Path(path)
     proto, weights = model.skeleton()
-    sizes = [weight.ByteSize() for weight in weights]
+    # ByteSize would serialize each weight once more.
+    size = sum(math.prod(w.dims) * tensor_dtype_to_np_dtype(w.data_type).itemsize for w in weights)
     data, stale = None, _own_data(path)
     with atomic(path) as temporary, temporary.open("wb") as stream:
-        if any(map(uses_external_data, weights)) or sum(sizes) + proto.ByteSize() > _MAX_PROTOBUF:
+        if any(map(uses_external_data, weights)) or size + proto.ByteSize() > _MAX_PROTOBUF:
             data, weights = _write_data(weights, model.folder, path)
-            sizes = [weight.ByteSize() for weight in weights]
-        _write_proto(proto, weights, sizes, stream)
+        _write_proto(proto, weights, stream)
     for file in stale:
         if file != data and file.resolve() not in model.data_files:
             file.unlink()
@@ -187,23 +188,25 @@ def _own_data(path: Path) -> list[Path]:
 
 
 def _field(number: int, size: int) -> bytes:
-    """The header of a length-delimited protobuf field."""
-    return bytes(_VarintBytes(number << 3 | 2) + _VarintBytes(size))
+    """The header of a length-delimited protobuf field, of one width whatever the size."""
+    return bytes(
+        [number << 3 | 2, *(size >> shift & 0x7F | 0x80 for shift in (0, 7, 14, 21)), size >> 28]
+    )
 
 
-def _write_proto(
-    proto: onnx.ModelProto, weights: list[onnx.TensorProto], sizes: list[int], stream: BinaryIO
-) -> None:
+def _write_proto(proto: onnx.ModelProto, weights: list[onnx.TensorProto], stream: BinaryIO) -> None:
     """Serializing the model in one call would hold two more copies of its weights."""
     graph = proto.graph.SerializeToString()
     proto.ClearField("graph")
-    headers = [_field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, size) for size in sizes]
-    total = len(graph) + sum(sizes) + sum(map(len, headers))
-    stream.write(proto.SerializeToString())
-    stream.write(_field(onnx.ModelProto.GRAPH_FIELD_NUMBER, total) + graph)
-    for header, weight in zip(headers, weights, strict=True):
-        stream.write(header)
-        stream.write(weight.SerializeToString())
+    start = stream.write(proto.SerializeToString())
+    stream.write(_field(onnx.ModelProto.GRAPH_FIELD_NUMBER, 0))
+    size = stream.write(graph)
+    for weight in weights:
+        data = weight.SerializeToString()
+        size += stream.write(_field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(data)))
+        size += stream.write(data)
+    stream.seek(start)
+    stream.write(_field(onnx.ModelProto.GRAPH_FIELD_NUMBER, size))
 
 
 def _write_data(

@@ -59,8 +59,9 @@ def label(node: Node) -> str:
 
 
 def subgraphs(node: Node) -> list[Graph]:
-    names = [name for name, value in node.attrs.items() if isinstance(value, gs.Graph)]
-    return [node.attrs[name] for name in sorted(names)]
+    if gs.Graph not in map(type, node.attrs.values()):
+        return []
+    return [value for _, value in sorted(node.attrs.items()) if isinstance(value, gs.Graph)]
 
 
 def scopes(graph: Graph) -> Iterator[Graph]:

@@ -18,6 +18,8 @@ from onnx2trt_plugins.model.graph import Node
 Dims = list[Dim | None]
 """None stands for a dimension of which nothing is known."""
 Typed = tuple[np.dtype | None, Dims | None]
+_Given = tuple[np.dtype, tuple[Dim, ...] | None, bytes | None]
+"""An input's type, its shape, and its value where that may matter."""
 
 SHAPE_INPUTS: dict[str, tuple[int, ...]] = {
     "ConstantOfShape": (0,),
@@ -62,31 +64,62 @@ def _merge(old: Dims | None, new: Dims) -> Dims:
 
 
 def _by_onnx(node: Node, inputs: Sequence[Fact | None], opset: int) -> list[Typed]:
-    proto = export.node_proto(node)
+    """ONNX's answers are kept, with symbols numbered by first use: most questions repeat."""
+    if any(fact and fact.dtype is None for fact in inputs):
+        return [(None, None)] * len(node.outputs)
     shaping = SHAPE_INPUTS.get(node.op, ())
-    types, values = {}, {}
-    for index, (name, fact) in enumerate(zip(proto.input, inputs, strict=True)):
-        if fact is None:
+    numbers: dict[str, str] = {}
+    given: list[_Given | None] = []
+    for index, fact in enumerate(inputs):
+        if fact is None or fact.dtype is None:
+            given.append(None)
             continue
-        if fact.dtype is None:
-            return [(None, None)] * len(node.outputs)
-        types[name] = _type_proto(fact.dtype, fact.shape)
+        shape = fact.shape and tuple(
+            numbers.setdefault(d, f"d{len(numbers)}") if isinstance(d, str) else d
+            for d in fact.shape
+        )
         wanted = index in shaping or (index > 0 and fact.dtype.kind == "i")
-        if wanted and fact.size <= MAX_TERMS and fact.value is not None:
-            values[name] = numpy_helper.from_array(fact.value)
+        value = fact.value if wanted and fact.size <= MAX_TERMS else None
+        given.append((fact.dtype, shape, None if value is None else value.tobytes()))
+    attributes = tuple(export.attribute(*item).SerializeToString() for item in node.attrs.items())
+    outputs = tuple(bool(tensor.name) for tensor in node.outputs)
+    back: dict[Dim | None, Dim] = {number: symbol for symbol, number in numbers.items()}
+    return [
+        (dtype, None if dims is None else [back.get(dim, dim) for dim in dims])
+        for dtype, dims in _ask_onnx(node.op, attributes, tuple(given), outputs, opset)
+    ]
+
+
+@functools.lru_cache(4096)
+def _ask_onnx(
+    op: str,
+    attributes: tuple[bytes, ...],
+    inputs: tuple[_Given | None, ...],
+    outputs: tuple[bool, ...],
+    opset: int,
+) -> list[Typed]:
+    proto = onnx.NodeProto(
+        op_type=op,
+        input=[f"x{i}" if given else "" for i, given in enumerate(inputs)],
+        output=[f"y{i}" if used else "" for i, used in enumerate(outputs)],
+        attribute=map(onnx.AttributeProto.FromString, attributes),
+    )
+    types, values = {}, {}
+    for name, given in zip(proto.input, inputs, strict=True):
+        if given:
+            dtype, shape, value = given
+            types[name] = helper.make_tensor_type_proto(export.onnx_dtype(dtype), shape)
+            if value is not None:
+                array = np.frombuffer(value, dtype).reshape([int(dim) for dim in shape or ()])
+                values[name] = numpy_helper.from_array(array)
     imports = [helper.make_opsetid("", opset)]
     try:
         found = shape_inference.infer_node_outputs(
-            _schema(node.op, opset), proto, types, values, None, imports
+            _schema(op, opset), proto, types, values, None, imports
         )
     except (shape_inference.InferenceError, onnx.checker.ValidationError, onnx.defs.SchemaError):
         found = {}
     return [_read_type(found.get(name)) for name in proto.output]
-
-
-@functools.lru_cache(4096)
-def _type_proto(dtype: np.dtype, shape: tuple[Dim, ...] | None) -> onnx.TypeProto:
-    return helper.make_tensor_type_proto(export.onnx_dtype(dtype), shape)
 
 
 def _read_type(proto: onnx.TypeProto | None) -> Typed:
