@@ -89,9 +89,14 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) mark(NonZeroBits<T>
   for (uint32_t step = marks.firstStep(); step < marks.endStep(); ++step) {
     uint32_t index;
     const uint32_t position = step * marks.stepSize;
-    const uint32_t word = in.covers(position, marks.stepSize)
-                              ? markWholeStep(in, position, marks.stepSize, index)
-                              : markPartStep(in, position, index);
+    uint32_t word;
+    if (!in.covers(position, marks.stepSize)) {
+      word = markPartStep(in, position, index);
+    } else if (marks.stepSize == kMaxStep) {  // apart, its loads need no conditions
+      word = markWholeStep(in, position, kMaxStep, index);
+    } else {
+      word = markWholeStep(in, position, marks.stepSize, index);
+    }
     if (marks.hasWord(index)) {
       marks.word(step, index) = word;
       count += __popc(word);
@@ -166,7 +171,8 @@ __device__ void flush(const Stage& stage, const Output& out, const Strides& stri
     return int(reinterpret_cast<uintptr_t>(to) % 128 / sizeof(Index));
   };
   __syncwarp();
-  if (stage.size <= 96 && (!out.transposed || out.rank == 1)) {
+  // A lane an element is the least work, but in [K, rank] its stores are scattered.
+  if (stage.size <= (!out.transposed || out.rank == 1 ? 96 : out.rank == 2 ? 32 : 0)) {
 #pragma unroll 1
     for (uint32_t i = lane; i < stage.size; i += 32) {
       Coordinates(out, stage.base + stage.offsets[i]).writeAs<Index>(out, slot + i, slots);

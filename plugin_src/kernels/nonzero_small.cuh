@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "kernels/cluster_mailbox.cuh"
 #include "kernels/launch.cuh"
 #include "kernels/nonzero_bits.cuh"
 #include "kernels/nonzero_output.cuh"
@@ -10,7 +11,8 @@
 namespace onnx2trt_plugins::nonzero {
 
 constexpr int64_t kMaxThreads = 1024;
-constexpr int64_t kClusterBlocks = 8;        // the portable limit
+constexpr int64_t kClusterBlocks = 8;  // the portable limit
+constexpr int kChunksPerThread = 2;
 constexpr int64_t kClusterValues = 1 << 18;  // more indices than this want more blocks
 
 // Up to 16 KB. A thread writes one element's index. Each block counts the whole input, a chunk a
@@ -37,42 +39,49 @@ __global__ void __launch_bounds__(kMaxThreads)
   if (out.padded) clearUnused(out, place.total);
 }
 
-// Up to 128 KB. One cluster, whose blocks take `chunks` chunks each, a chunk a thread, and tell
-// each other their counts through shared memory.
+// Up to 128 KB. One cluster, whose blocks take `chunks` chunks each and tell each other their
+// counts through shared memory.
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads)
     small(NonZeroBits<T> in, uint32_t chunks, const __grid_constant__ Output out) {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
   constexpr uint32_t kPerChunk = NonZeroBits<T>::kPerChunk;
   __shared__ uint16_t offsets[kMaxThreads * kPerChunk];
-  __shared__ uint32_t warpCounts[32], blockCounts[kClusterBlocks];
+  __shared__ uint32_t warpCounts[32];
+  __shared__ ClusterMailbox<kClusterBlocks> blockCounts;
   const uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const uint32_t start = blockIdx.x * chunks * kPerChunk, offset = threadIdx.x * kPerChunk;
-  const uint32_t chunkStart = threadIdx.x < chunks ? start + offset : in.kNowhere;
-  const uint4 chunk = in.wholeChunk(chunkStart);
+  const uint32_t start = blockIdx.x * chunks * kPerChunk;
+  const uint32_t offset = threadIdx.x * kChunksPerThread * kPerChunk;
+  uint32_t starts[kChunksPerThread];
+  uint4 loaded[kChunksPerThread];
+#pragma unroll
+  for (int i = 0; i < kChunksPerThread; ++i) {
+    const bool mine = threadIdx.x * kChunksPerThread + i < chunks;
+    starts[i] = mine ? start + offset + i * kPerChunk : in.kNowhere;
+    loaded[i] = in.wholeChunk(starts[i]);
+  }
   const T loose = in.element(in.loosePosition(lane));
-  __cluster_barrier_arrive_relaxed();
+  blockCounts.open();
   const uint32_t looseBits = __ballot_sync(kAllLanes, in.isSet(loose));
-  const uint32_t bits = in.bits(chunk) | (chunkStart == 0 ? looseBits & 0xffff : 0) |
-                        (chunkStart == in.lastChunk() ? looseBits >> 16 : 0);
+  uint32_t bits = 0;
+#pragma unroll
+  for (int i = 0; i < kChunksPerThread; ++i) {
+    const uint32_t first = starts[i] == 0 ? looseBits & 0xffff : 0;
+    const uint32_t last = starts[i] == in.lastChunk() ? looseBits >> 16 : 0;
+    bits |= (in.bits(loaded[i]) | first | last) << i * kPerChunk;
+  }
 
   const uint32_t upTo = warpInclusiveSum(__popc(bits));
   if (lane == 31) warpCounts[warp] = upTo;
   __syncthreads();
   const uint32_t warpCount = lane < blockDim.x / 32 ? warpCounts[lane] : 0;
   const uint32_t found = warpSum(warpCount);
-  __cluster_barrier_wait();  // every block has started, so its shared memory exists
-  if (threadIdx.x < kClusterBlocks) {
-    *static_cast<uint32_t*>(__cluster_map_shared_rank(blockCounts + blockIdx.x, threadIdx.x)) =
-        found;
-  }
-  __cluster_barrier_arrive();
+  blockCounts.sendToAll(found);
   listBits(bits, offset, offsets + warpSum(lane < warp ? warpCount : 0) + upTo);
   __syncthreads();
-  __cluster_barrier_wait();
   if (warp * 32 > found && !out.padded) return;
 
-  const uint32_t blockCount = lane < kClusterBlocks ? blockCounts[lane] : 0;
+  const uint32_t blockCount = blockCounts.receive();
   const uint32_t total = warpSum(blockCount), before = warpSum(lane < blockIdx.x ? blockCount : 0);
   if (blockIdx.x + threadIdx.x == 0) *out.count = total;
 #pragma unroll 1
@@ -93,7 +102,7 @@ bool fitsOneLaunch(const NonZeroBits<T>& in, const Output& out) {
   const int64_t chunks = ceilDiv(in.end, in.kPerChunk);
   return chunks <= kMaxThreads ||
          (chunks <= kMaxThreads * kClusterBlocks && out.elements * out.rank <= kClusterValues &&
-          compiledFor90(small<T>));
+          CUDART_VERSION >= 12010 && compiledFor90(small<T>));
 }
 
 template <typename T>
@@ -101,7 +110,7 @@ cudaError_t launchOne(const NonZeroBits<T>& in, const Output& out, cudaStream_t 
   const int64_t chunks = ceilDiv(in.end, in.kPerChunk);
   if (chunks > kMaxThreads) {
     const uint32_t perBlock = ceilDiv(chunks, kClusterBlocks);
-    const uint32_t threads = threadsFor(perBlock, in.end);
+    const uint32_t threads = threadsFor(ceilDiv(perBlock, kChunksPerThread), in.end);
     return launchCluster(small<T>, kClusterBlocks, threads, stream, in, perBlock, out);
   }
   const uint32_t threads = threadsFor(chunks, in.end);

@@ -15,6 +15,8 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * 32;
 constexpr int kChunksPerThread = 4;
+constexpr int kWholeThreads = 256;
+constexpr int kWholePerThread = 4;
 constexpr int kRowThreads = 256;
 constexpr int kEdgesPerThread = 2;
 constexpr int64_t kShortRowBytes = 256;    // such rows have too few whole chunks
@@ -178,6 +180,43 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// For wide elements, constant mode and rows of whole chunks, as when an image is padded to a
+// multiple of a stride. No chunk crosses a row, so each element's load only needs a condition.
+template <typename T>
+__global__ void __launch_bounds__(kWholeThreads)
+    padWholeRows(Tensors<T, uint32_t> tensors, const __grid_constant__ PadLayout<uint32_t> layout) {
+  constexpr uint32_t kPerChunk = kChunkBytes / sizeof(T), kFilled = kFill<uint32_t>;
+  struct alignas(kChunkBytes) Chunk {
+    T elements[kPerChunk];
+  };
+  const uint32_t lane = threadIdx.x % 32, warp = (blockIdx.x * kWholeThreads + threadIdx.x) / 32;
+  const uint32_t start = warp * 32 * kWholePerThread * kPerChunk;
+  const uint32_t firstRow = layout.rowLength.divide(start);
+  const uint32_t rowStart = layout.rowStart(firstRow + lane);
+  const auto interior = layout.interior();
+  const T fill = tensors.value();
+
+  Chunk chunks[kWholePerThread];
+#pragma unroll
+  for (int i = 0; i < kWholePerThread; ++i) {
+    const uint32_t element = start + (i * 32 + lane) * kPerChunk;
+    const uint32_t row = layout.rowLength.divide(element);
+    const uint32_t from = __shfl_sync(kAllLanes, rowStart, row - firstRow);
+    const uint32_t at = element - row * layout.rowLength.value - interior.offset;
+    const uint32_t length = element < tensors.elements && from != kFilled ? interior.length : 0;
+    const T* input = tensors.input + static_cast<int32_t>(from + at);
+#pragma unroll
+    for (uint32_t k = 0; k < kPerChunk; ++k) {
+      chunks[i].elements[k] = at + k < length ? __ldg(input + k) : fill;
+    }
+  }
+  Chunk* output = reinterpret_cast<Chunk*>(tensors.output + start) + lane;
+#pragma unroll
+  for (int i = 0; i < kWholePerThread; ++i) {
+    if (start + (i * 32 + lane) * kPerChunk < tensors.elements) output[i * 32] = chunks[i];
+  }
+}
+
 template <typename T, typename Index>
 Tensors<T, Index> describeTensors(const PadProblem& problem, int64_t inputs, int64_t outputs) {
   constexpr int64_t kPerChunk = kChunkBytes / sizeof(T);
@@ -212,6 +251,15 @@ cudaError_t launchPad(const PadProblem& problem, int64_t inputs, int64_t outputs
     return cudaGetLastError();
   }
   const int64_t bytes = (outputs + tensors.lead) * sizeof(T);
+  if constexpr (sizeof(Index) == 4 && sizeof(T) >= 4) {
+    const bool wholeRows =
+        tensors.lead == 0 && layout.rowLength.value * sizeof(T) % kChunkBytes == 0;
+    if (wholeRows && problem.mode == PadMode::Constant) {
+      const uint32_t blocks = ceilDiv(bytes, kWholeThreads * kWholePerThread * kChunkBytes);
+      padWholeRows<<<blocks, kWholeThreads, 0, stream>>>(tensors, layout);
+      return cudaGetLastError();
+    }
+  }
   const uint32_t blocks = ceilDiv(bytes, kThreads * kChunksPerThread * kChunkBytes);
   padChunks<<<blocks, kThreads, 0, stream>>>(tensors, layout);
   return cudaGetLastError();

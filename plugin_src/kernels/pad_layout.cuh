@@ -106,6 +106,12 @@ class PadLayout {
 
   __device__ AxisMap<Index> rowMap() const { return mapOf(row_); }
 
+  // Where the input row lies in the output row. The offset wraps below zero if it is cropped.
+  __device__ Run interior() const {
+    const AxisMap<Index> map = rowMap();
+    return {map.begin * inner_.value, map.inputSize * inner_.value};
+  }
+
   // The offset in the input row of a column, or kFill.
   __device__ Index column(const AxisMap<Index>& map, Index column) const {
     const Index at = column - map.begin * inner_.value;

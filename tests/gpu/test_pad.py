@@ -119,3 +119,11 @@ def test_nothing_to_reflect_is_refused():
 def test_long_rows(mode, dtype, begin):
     x = noise(np.random.default_rng(0), (31, 9001), dtype)
     check(DynamicPad((0, 1), (2, begin), (1, 5000), mode, 5.0), x, 6, misalign=begin == 0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+@pytest.mark.parametrize("width", [61, 1333])
+@pytest.mark.parametrize("begin", [-5, 0, 2])
+def test_rows_of_whole_chunks(dtype, width, begin):
+    x = noise(np.random.default_rng(0), (3, 100_000 // width, width), dtype)
+    check(DynamicPad((1, 2), (1, begin), (2, 11 - begin), value=5.0), x, 7 * (begin == 2))
