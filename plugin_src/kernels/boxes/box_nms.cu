@@ -75,10 +75,21 @@ struct SuppressClasses : KeptBoxes {
   // Whether NMS can write the result itself.
   __host__ __device__ bool packed() const { return segments == 1 && !problem.padded; }
 
+  // A few boxes are worth fetching while their scores are still being ranked.
+  __device__ void prefetchBoxes(unsigned image) const {
+    if (problem.length > 2 * kMaxThreads) return;
+    const unsigned bytes = problem.length * (problem.half ? 8 : 16), at = 128 * threadIdx.x;
+    const char* const line = static_cast<const char*>(problem.boxes) + size_t{image} * bytes + at;
+    if (at < bytes) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+    }
+  }
+
   __device__ Segment segment(unsigned number) const {
     const unsigned image = number / unsigned(problem.classes);
     Scores source = scores.advanced(size_t{number} * scores.length);
     source.length = existingRows(problem.rowCounts, image, scores.length);
+    prefetchBoxes(image);
     int64_t limit = scratch.keptEach;
     if (problem.maxPerClassInput) limit = min(max(*problem.maxPerClassInput, int64_t{0}), limit);
     const float iou = problem.iouThresholdInput ? *problem.iouThresholdInput : problem.iouThreshold;

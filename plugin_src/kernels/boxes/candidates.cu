@@ -54,18 +54,19 @@ __global__ void __launch_bounds__(kRowThreads)
 }
 
 __device__ unsigned scorePair(const Scoring& scoring, const Decoder& decoder, size_t image,
-                              Pair pair, float& largestCoordinate) {
+                              size_t at, Pair pair, float& largestCoordinate) {
   const Site site = decoder.site(image, pair.row);
   const float raw = decoder.rawScore(site, pair.label);
   const RowScale scale =
       scoring.rowScales ? scoring.rowScales[image * decoder.rows + pair.row] : RowScale{};
   const float score = activate(raw, scoring.activation, scale);
   if (!passes(score, scoring.scoreTest, scoring.scoreThreshold)) return kAbsent;
-  if (scoring.testsSize || scoring.out.largestCoordinates) {
+  if (scoring.testsSize || scoring.out.largestCoordinates || scoring.out.boxes) {
     const ImageInfo info = decoder.imageInfo(image);
     const Box box = decoder.box(site, pair.label, info);
     if (scoring.testsSize && !passesSizeTest(decoder.form, box, info)) return kAbsent;
     largestCoordinate = fmaxf(fmaxf(box.x1, box.y1), fmaxf(box.x2, box.y2));
+    if (scoring.out.boxes) scoring.out.boxes[at] = box;
   }
   return ordinalOf(scoring.ranksRaw ? raw : score);
 }
@@ -75,7 +76,8 @@ __device__ float scorePosition(const Scoring& scoring, const Decoder& decoder, s
                                size_t at, Pair pair) {
   float largest = -INFINITY;
   const bool exists = pair.row < decoder.existingRows(image) && pair.label != decoder.background;
-  scoring.out.ordinals[at] = exists ? scorePair(scoring, decoder, image, pair, largest) : kAbsent;
+  scoring.out.ordinals[at] =
+      exists ? scorePair(scoring, decoder, image, at, pair, largest) : kAbsent;
   if (scoring.out.groups)
     scoring.out.groups[at] = scoring.out.groupsAreLevels ? decoder.levelOf(pair.row) : pair.label;
   return largest;

@@ -53,6 +53,7 @@ struct ListScores {
   int* groups = nullptr;         // optional
   bool groupsAreLevels = false;
   float* largestCoordinates = nullptr;  // optional; Shortlist::largestCoordinates() for each image
+  Box* boxes = nullptr;                 // optional; of the candidates that pass
 };
 
 struct Scoring;

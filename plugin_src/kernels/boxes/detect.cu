@@ -17,6 +17,7 @@ struct SuppressImages {
   unsigned limit, groupLimit;
   const float* largestCoordinates;
   unsigned largestCoordinatesEach;
+  const Box* boxes;  // of the list, if they have been decoded
   PairList list;
   GroupedNms nms;
   Detections out;
@@ -33,13 +34,14 @@ struct SuppressImages {
     float groupStep;
 
     __device__ Candidate candidate(Key64 key, Details& details) const {
-      const ImageInfo info = job.decoder.imageInfo(image);
       const unsigned position = source.order.position(source.format.index(key));
       const Pair pair = job.list.at(image, position, job.decoder.classes);
-      const Site site = job.decoder.site(image, pair.row);
-      Box box = job.decoder.box(site, pair.label, info);
+      const Decoder& decoder = job.decoder;
+      Box box = job.boxes ? job.boxes[image * job.list.length + position]
+                          : decoder.box(decoder.site(image, pair.row), pair.label,
+                                        decoder.imageInfo(image));
       details = {box, valueOf(source.format.ordinal(key)), pair.row, pair.label};
-      const int group = job.nms.groupsAreLevels ? site.level : pair.label;
+      const int group = job.nms.groupsAreLevels ? decoder.levelOf(pair.row) : pair.label;
       if (job.nms.grouping == Grouping::kOffsets) {
         const float offset = __fmul_rn(group, groupStep);
         box = {box.x1 + offset, box.y1 + offset, box.x2 + offset, box.y2 + offset};
@@ -59,6 +61,7 @@ struct SuppressImages {
 
     __device__ void finish(const Team& team, unsigned count) const {
       if (team.thread() == 0) job.out.counts[image] = count;
+#pragma unroll 1
       for (unsigned slot = count + team.thread(); slot < job.nms.slots; slot += team.threads())
         keep(slot, {});
     }
@@ -98,6 +101,10 @@ class Detector {
     if (measuresStep())
       scores_.largestCoordinates =
           workspace.take<float>(head.images * shortlist_.largestCoordinates());
+    // A short list that has to be decoded anyway is not decoded twice.
+    if (shortlisting.selects() && !shortlisting.wholeRows &&
+        (measuresStep() || head.decoding.filtersSize()))
+      scores_.boxes = workspace.take<Box>(head.images * length);
     if (separate() && shortlisting.selects() && !shortlisting.wholeRows) {
       require(groups() * length <= UINT32_MAX, groups(), " groups of ", length,
               " selected candidates are too many; their product is limited to 2^32 - 1");
@@ -122,6 +129,7 @@ class Detector {
         groupLimit,
         scores_.largestCoordinates,
         unsigned(shortlist_.largestCoordinates()),
+        scores_.boxes,
         list,
         nms_,
         out,

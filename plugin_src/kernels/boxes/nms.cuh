@@ -107,7 +107,7 @@ class Suppression {
 
   __device__ void run() {
     Range<Key64> range = segment_.source.format.keys(segment_.ordinals);
-    // Sorting costs the same until every block has a bucket of its own.
+    // Sorting costs about the same until every block has a long share to rank.
     const unsigned cheap = min(max(128u * team_.blocks, 256u), 5u * kMaxThreads);
     unsigned size =
         min(max(8 * min(segment_.limit, scratch_.chunkEach), cheap), scratch_.chunkEach);
@@ -221,6 +221,9 @@ class Suppression {
     findOverlaps(team_, tile, size, segment_.iouTest, overlaps, stride);
     team_.sync();
 
+    // Asked for now, so that they arrive while the tile is decided.
+    const bool writes = present && warpIndex() % team_.blocks == team_.rank;
+    const Details own = writes ? details()[tile.place(threadIdx.x)] : Details{};
     Verdict verdict = decide(tile, size, overlaps, stride);
     const Candidate candidate = tile.get(threadIdx.x);
     __syncthreads();
@@ -230,9 +233,9 @@ class Suppression {
     const bool keep = verdict.kept && slot < count;
     if (keep) tile.set(slot, candidate);
     __syncthreads();
-    if (keep && warpIndex() % team_.blocks == team_.rank) {
+    if (keep && writes) {
       kept().set(keptCount_ + slot, candidate);
-      segment_.keep(keptCount_ + slot, details()[tile.place(threadIdx.x)]);
+      segment_.keep(keptCount_ + slot, own);
     }
     keptCount_ += count;
     return count;
@@ -285,11 +288,8 @@ __global__ void __launch_bounds__(kMaxThreads)
     nmsKernel(const __grid_constant__ TeamPlan plan, const __grid_constant__ Job job) {
   auto& memory = sharedMemory<NmsMemory>();
   Team team(plan);
-  for (int64_t number = team.index; number < job.segments; number += plan.teams) {
-    if (number != team.index) team.sync();
-    const auto segment = job.segment(number);
-    Suppression<decltype(segment)>(team, memory, job.scratch, segment).run();
-  }
+  const auto segment = job.segment(plan.firstSegment + team.index);
+  Suppression<decltype(segment)>(team, memory, job.scratch, segment).run();
 }
 
 template <class Job>

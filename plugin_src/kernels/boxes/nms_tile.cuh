@@ -65,6 +65,7 @@ __device__ inline bool survives(const TileMemory& tile, unsigned count, unsigned
 __device__ inline void findOverlaps(const Team& team, const TileMemory& tile, unsigned size,
                                     IouTest test, uint4* overlaps, unsigned stride) {
   const unsigned words = wordsFor(size), quarter = laneIndex() % 4;
+#pragma unroll 1
   for (unsigned item = team.warp(); item < 2 * words * (words + 1); item += team.warps()) {
     const unsigned square = item / 4;  // of the lower triangle
     const unsigned row = (__fsqrt_rn(8.0f * square + 2.0f) - 1.0f) * 0.5f;
@@ -88,53 +89,95 @@ struct Verdict {
   Prefix prefix;  // of the kept
 };
 
-// Whether greedy NMS keeps this thread's candidate: it does if no kept earlier one suppresses it.
-// That equation has one solution, which iteration reaches. Each round settles at least one more
-// warp, and real data takes a few rounds in all.
+// A tile is decided in bands of this many quads of words. Every block has a band's threads.
+constexpr int kBandQuads = 2, kBandWarps = 4 * kBandQuads, kBandThreads = 32 * kBandWarps;
+
+// Which candidates of one band would suppress this thread's.
+struct BandOverlaps {
+  uint4 quads[kBandQuads];
+
+  // `first` is this thread's quad at the start of the band, and `count` how many it has from there.
+  __device__ static BandOverlaps load(const uint4* first, unsigned stride, int count) {
+    BandOverlaps loaded{};
+#pragma unroll
+    for (int i = 0; i < kBandQuads; ++i)
+      if (i < count) loaded.quads[i] = first[i * stride];
+    return loaded;
+  }
+
+  __device__ bool anyOf(const uint4* kept) const {
+    unsigned hits = 0;
+#pragma unroll
+    for (int i = 0; i < kBandQuads; ++i) {
+      const uint4 a = quads[i], b = kept[i];
+      hits |= (a.x & b.x) | (a.y & b.y) | (a.z & b.z) | (a.w & b.w);
+    }
+    return hits;
+  }
+
+  // Returns one word, and clears it.
+  __device__ unsigned take(int word) {
+    unsigned taken = 0;
+    const auto takeIf = [&](bool wanted, unsigned& bits) {
+      if (wanted) taken = bits, bits = 0;
+    };
+#pragma unroll
+    for (int i = 0; i < kBandQuads; ++i) {
+      takeIf(word == 4 * i, quads[i].x), takeIf(word == 4 * i + 1, quads[i].y);
+      takeIf(word == 4 * i + 2, quads[i].z), takeIf(word == 4 * i + 3, quads[i].w);
+    }
+    return taken;
+  }
+};
+
+// Greedy NMS keeps a live candidate if no kept earlier one suppresses it. That equation has one
+// solution, which iteration reaches: each round settles at least one more warp, and real data
+// takes a few. The whole block calls it; it leaves the band's answer in tile.keptWords[0].
+__device__ inline void decideBand(TileMemory& tile, int band, bool alive, BandOverlaps earlier) {
+  const bool inBand = warpIndex() / kBandWarps == band;
+  unsigned kept = 0, inWarp = 0;
+  for (int round = 0;; ++round) {
+    const unsigned before = kept;
+    if (inBand) {
+      bool free = alive;
+      if (round == 0)
+        inWarp = earlier.take(warpIndex() % kBandWarps);
+      else
+        free &= !earlier.anyOf(tile.keptWords[~round & 1] + band * kBandQuads);
+      kept = __ballot_sync(kAllLanes, free);
+      for (unsigned last = 0; kept != last;) {
+        last = kept;
+        kept = __ballot_sync(kAllLanes, free && !(inWarp & last));
+      }
+      if (laneIndex() == 0) (&tile.keptWords[round & 1][0].x)[warpIndex()] = kept;
+    }
+    if (!__syncthreads_or(kept != before)) return;
+  }
+}
+
+// Whether this thread's candidate is kept. Only one band iterates at a time, which keeps rounds
+// short, and the candidates that it suppresses need not load the rest of their overlaps.
 __device__ inline Verdict decide(TileMemory& tile, unsigned size, const uint4* overlaps,
                                  unsigned stride) {
-  const int warp = warpIndex(), lastQuad = warp / 4;
-  const bool present = threadIdx.x < size, warpPresent = 32 * warp < size;
-  uint4 earlier[7], last{};
-#pragma unroll
-  for (int quad = 0; quad < 7; ++quad)
-    earlier[quad] = present && quad < lastQuad ? overlaps[quad * stride + threadIdx.x] : uint4{};
-  if (present) last = overlaps[lastQuad * stride + threadIdx.x];
-  const auto takeIf = [](bool own, unsigned& word) {
-    const unsigned taken = own ? word : 0;
-    word ^= taken;
-    return taken;
-  };
-  const unsigned inWarp = takeIf(warp % 4 == 0, last.x) | takeIf(warp % 4 == 1, last.y) |
-                          takeIf(warp % 4 == 2, last.z) | takeIf(warp % 4 == 3, last.w);
-  const auto common = [](uint4 a, uint4 b) {
-    return (a.x & b.x) | (a.y & b.y) | (a.z & b.z) | (a.w & b.w);
-  };
-
-  unsigned kept = __ballot_sync(kAllLanes, present);
-  bool changed = true;
-  for (int turn = 0;; turn ^= 1) {
-    unsigned* const words = &tile.keptWords[turn][0].x;
-    if (laneIndex() == 0) words[warp] = kept;
-    if (!__syncthreads_or(changed)) {
-      const Prefix warps =
-          prefixOfWarp(laneIndex() < blockWarps() ? __popc(words[laneIndex()]) : 0);
-      return {bool(kept >> laneIndex() & 1),
-              {warps.before + __popc(kept & lanesBelow()), warps.total}};
-    }
-    changed = false;
-    if (!warpPresent) continue;
-    unsigned hits = common(last, tile.keptWords[turn][lastQuad]);
-#pragma unroll
-    for (int quad = 0; quad < 7; ++quad)
-      if (quad < lastQuad) hits |= common(earlier[quad], tile.keptWords[turn][quad]);
-    while (true) {
-      const unsigned next = __ballot_sync(kAllLanes, present && !(hits | (inWarp & kept)));
-      if (next == kept) break;
-      kept = next;
-      changed = true;
-    }
+  const int ownBand = warpIndex() / kBandWarps, bands = (size - 1) / kBandThreads + 1;
+  bool alive = threadIdx.x < size;
+  int quadsLeft = warpIndex() / 4 + 1;
+  overlaps += threadIdx.x;
+  BandOverlaps earlier = BandOverlaps::load(overlaps, stride, alive ? quadsLeft : 0);
+#pragma unroll 1
+  for (int band = 0; band < bands; ++band) {
+    overlaps += kBandQuads * stride;
+    quadsLeft -= kBandQuads;
+    const BandOverlaps next = BandOverlaps::load(overlaps, stride, alive ? quadsLeft : 0);
+    decideBand(tile, band, alive, earlier);
+    if (band < ownBand) alive &= !earlier.anyOf(tile.keptWords[0] + band * kBandQuads);
+    earlier = next;
   }
+  const unsigned* const words = &tile.keptWords[0][0].x;
+  const unsigned kept = ownBand < bands ? words[warpIndex()] : 0;
+  const Prefix warps =
+      prefixOfWarp(laneIndex() < bands * kBandWarps ? __popc(words[laneIndex()]) : 0);
+  return {bool(kept >> laneIndex() & 1), {warps.before + __popc(kept & lanesBelow()), warps.total}};
 }
 
 }  // namespace onnx2trt_plugins

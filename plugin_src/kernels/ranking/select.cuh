@@ -125,6 +125,7 @@ __device__ void flushStaged(SelectMemory<Key>& memory, const SelectRequest<Key>&
   if (threadIdx.x == 0) memory.firstSlot = atomicAdd(&total.gathered, claimed);
   __syncthreads();
   const unsigned first = memory.firstSlot;
+#pragma unroll 1
   for (unsigned i = threadIdx.x; i < staged && first + i < request.capacity; i += blockDim.x)
     request.keys[first + i] = memory.staged[i];
 }
@@ -137,6 +138,7 @@ const __device__ Tally& runPass(Team& team, SelectMemory<Key>& memory, const Sou
   Tally* const total = team.alone() ? nullptr : &team.nextTally();
   __syncthreads();
   if (pass.counts)
+#pragma unroll 1
     for (int bin = threadIdx.x; bin < kBins; bin += blockDim.x) own.bins[bin] = 0;
   if (threadIdx.x == 0) own.gathered = 0;
   __syncthreads();
@@ -160,6 +162,7 @@ const __device__ Tally& runPass(Team& team, SelectMemory<Key>& memory, const Sou
   if (team.alone()) return own;
 
   if (pass.counts)
+#pragma unroll 1
     for (int bin = threadIdx.x; bin < kBins; bin += blockDim.x)
       if (own.bins[bin]) atomicAdd(&total->bins[bin], own.bins[bin]);
   if (pass.gathers) flushStaged(memory, request, pass.counts, *total);

@@ -1,8 +1,8 @@
 // Sorts distinct keys, best first.
 //
 // A few thousand fit in every block's shared memory. Each block then ranks its share by counting,
-// with no barrier among blocks; where that would take long, its share is the bucket between two
-// sampled keys. For more, each block sorts short runs, and every key finds its place by searching
+// with no barrier among blocks; where that would take long, it sorts its share and searches that
+// for every key. For more, each block sorts short runs, and every key finds its place by searching
 // the other runs.
 #pragma once
 
@@ -16,12 +16,10 @@ namespace onnx2trt_plugins {
 template <class Key>
 struct SortMemory {
   static constexpr int kKeysEach = 40 / sizeof(Key);  // for each thread
-  static constexpr unsigned kSamples = 128;
+  static constexpr unsigned kShareSlots = 256;        // more than any block's share
 
-  unsigned inBucket;
   unsigned places[kMaxThreads];
-  Key samples[kSamples];
-  Key splitters[kSamples];
+  Key share[kShareSlots];
   Key keys[kKeysEach * kMaxThreads];
 
   static size_t bytes(int threads) {
@@ -29,7 +27,7 @@ struct SortMemory {
   }
 };
 
-// Counting is quadratic, so it only pays for short buckets.
+// Counting is quadratic, so it only pays for short shares.
 template <class Key>
 __device__ bool sortsInBlocks(const Team& team, unsigned count) {
   return count <= min(SortMemory<Key>::kKeysEach * blockDim.x, 160u * team.blocks);
@@ -168,7 +166,8 @@ struct KeySpan {
 template <class Key, class Emit>
 __device__ void rankByCounting(SortMemory<Key>& memory, KeySpan<Key> own, KeySpan<Key> all,
                                Emit emit) {
-  const int sharerBits = min(max(bitWidth(blockDim.x) - bitWidth(own.count - 1) - 1, 0), 5);
+  const int useful = min(bitWidth(all.count / 8), 5);
+  const int sharerBits = min(max(bitWidth(blockDim.x) - bitWidth(own.count - 1) - 1, 0), useful);
   const unsigned sharers = 1 << sharerBits, atOnce = blockDim.x >> sharerBits;
   const unsigned slot = threadIdx.x >> sharerBits, sharer = threadIdx.x & (sharers - 1);
   for (unsigned base = 0; base < own.count; base += atOnce) {
@@ -188,60 +187,71 @@ __device__ void rankByCounting(SortMemory<Key>& memory, KeySpan<Key> own, KeySpa
   }
 }
 
-// The keys that this block ranks. Every block draws the same sample, so the ranges fit together.
-template <class Key>
-__device__ Range<Key> ownRange(const Team& team, SortMemory<Key>& memory, unsigned count) {
-  constexpr unsigned kSamples = SortMemory<Key>::kSamples;
-  if (threadIdx.x < kSamples) {
-    // The jitter keeps a period in the data from hiding most of it.
-    const unsigned first = threadIdx.x * count / kSamples;
-    memory.samples[threadIdx.x] =
-        memory.keys[first + __umulhi(threadIdx.x * 0x9e3779b9u, count / kSamples)];
-    memory.splitters[threadIdx.x] = 1;
-    if (threadIdx.x == 0) memory.inBucket = 0;
+// As rankByCounting, for longer lists: sorts `own`, and counts the keys of `all` that fall into
+// each gap of it. Returns the number of keys in `all`.
+template <class Key, class Emit>
+__device__ unsigned rankByGaps(SortMemory<Key>& memory, KeySpan<Key> own, KeySpan<Key> all,
+                               Emit emit) {
+  constexpr unsigned kSlots = SortMemory<Key>::kShareSlots;
+  if (threadIdx.x < kSlots) memory.share[threadIdx.x] = 0;
+  __syncthreads();
+  rankByCounting(memory, own, own, [&](unsigned rank, Key key) { memory.share[rank] = key; });
+  unsigned* const inGaps = memory.places;
+  inGaps[threadIdx.x] = 0;
+  __syncthreads();
+  const Key best = memory.share[0], worst = memory.share[max(own.count, 1u) - 1];
+#pragma unroll 1
+  for (unsigned i = threadIdx.x; i < all.count; i += blockDim.x) {
+    const Key key = all.keys[i];
+    unsigned gap = key < worst ? own.count : 0;
+    // Where the keys come as sorted lists, a share is a narrow range, and most warps skip this.
+    if (key >= worst && key <= best) {
+#pragma unroll
+      for (unsigned step = kSlots / 2; step > 0; step /= 2)
+        if (step <= own.count && memory.share[gap + step - 1] >= key) gap += step;
+    }
+    if (key) atomicAdd(inGaps + gap, 1);
   }
   __syncthreads();
-  const KeySpan<Key> samples{memory.samples, kSamples};
-  rankByCounting(memory, samples, samples,
-                 [&](unsigned rank, Key key) { memory.splitters[rank] = key; });
-  __syncthreads();
-  const unsigned from = team.rank * kSamples / team.blocks,
-                 to = (team.rank + 1) * kSamples / team.blocks;
-  if (from == to) return {1, 0};
-  return {to == kSamples ? 1 : memory.splitters[to - 1],
-          from == 0 ? ~Key{0} : memory.splitters[from - 1] - 1};
+  const unsigned inGap = inGaps[threadIdx.x];
+  const Prefix prefix = blockPrefix(inGap);
+  const Key key = threadIdx.x < own.count ? memory.share[threadIdx.x] : 0;
+  if (key) emit(prefix.before + inGap, key);
+  return prefix.total;
 }
 
-// Moves the keys of the range to the front, over keys that have been read. Returns how many are
-// better.
-template <class Key>
-__device__ unsigned fillBucket(SortMemory<Key>& memory, unsigned count, Range<Key> range) {
-  unsigned better = 0;
-  for (unsigned base = 0; base < count; base += blockDim.x) {
-    const Key key = base + threadIdx.x < count ? memory.keys[base + threadIdx.x] : 0;
-    better += __syncthreads_count(key > range.high);
-    if (range.contains(key)) memory.keys[atomicAdd(&memory.inBucket, 1)] = key;
+// As rankByCounting, for a few keys among no more than the block has threads. Returns the number
+// of keys in `all`.
+template <class Key, class Emit>
+__device__ unsigned rankByVoting(KeySpan<Key> own, KeySpan<Key> all, Emit emit) {
+  const Key voter = threadIdx.x < all.count ? all.keys[threadIdx.x] : 0;
+  const unsigned present = __syncthreads_count(voter != 0);
+  unsigned rank = 0;
+#pragma unroll 1
+  for (unsigned i = 0; i < own.count; ++i) {
+    const unsigned better = __syncthreads_count(voter > own.keys[i]);
+    if (threadIdx.x == i) rank = better;
   }
-  __syncthreads();
-  return better;
+  const Key key = threadIdx.x < own.count ? own.keys[threadIdx.x] : 0;
+  if (key) emit(rank, key);
+  return present;
 }
 
 // Sorts memory.keys, each of which its own thread has just written. Returns the number of keys.
 template <class Key, class Emit>
 __device__ unsigned sortInBlocks(const Team& team, SortMemory<Key>& memory, unsigned count,
                                  Emit emit) {
-  constexpr unsigned kComparisonsWorthASample = 80'000;
-  unsigned present = 0, better = 0;
-  for (unsigned base = 0; base < count; base += blockDim.x)
-    present += __syncthreads_count(base + threadIdx.x < count && memory.keys[base + threadIdx.x]);
+  constexpr unsigned kComparisonsWorthASearch = 30'000;
   const unsigned share = (count + team.blocks - 1) / team.blocks,
                  first = min(team.rank * share, count);
-  KeySpan<Key> own{memory.keys + first, min(share, count - first)}, all{memory.keys, count};
-  if (share * count > kComparisonsWorthASample) {
-    better = fillBucket(memory, count, ownRange(team, memory, count));
-    own = all = {memory.keys, memory.inBucket};
-  }
-  rankByCounting(memory, own, all, [&](unsigned rank, Key key) { emit(better + rank, key); });
+  const KeySpan<Key> own{memory.keys + first, min(share, count - first)}, all{memory.keys, count};
+  if (share <= 12 && count <= blockDim.x) return rankByVoting(own, all, emit);
+  if (share * count > kComparisonsWorthASearch) return rankByGaps(memory, own, all, emit);
+  unsigned present = 0;
+#pragma unroll 1
+  for (unsigned base = 0; base < count; base += blockDim.x)
+    present += __syncthreads_count(base + threadIdx.x < count && memory.keys[base + threadIdx.x]);
+  rankByCounting(memory, own, all, emit);
   return present;
 }
 

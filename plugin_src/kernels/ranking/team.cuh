@@ -40,6 +40,7 @@ struct TeamPlan {
   int blocks;  // of each team
   int threads;
   TeamBoard* boards;
+  int64_t firstSegment = 0;
 };
 
 inline int64_t boardsFor(int64_t segments) {
@@ -68,20 +69,31 @@ inline TeamPlan planTeams(int64_t segments, int64_t usefulBlocks, int64_t needed
 
 // A barrier among blocks is only safe if all are resident, which a cooperative launch guarantees.
 template <class Job>
-void launchTeams(void (*kernel)(TeamPlan, Job), TeamPlan plan, const Job& job, size_t sharedBytes,
-                 cudaStream_t stream) {
+void launchOnce(void (*kernel)(TeamPlan, Job), TeamPlan plan, const Job& job, size_t sharedBytes,
+                cudaStream_t stream) {
   cudaLaunchAttribute cooperative{};
   cooperative.id = cudaLaunchAttributeCooperative;
   cooperative.val.cooperative = 1;
-  const cudaLaunchConfig_t config{
-      dim3(plan.teams * plan.blocks), dim3(plan.threads), sharedBytes, stream, &cooperative,
-      plan.blocks > 1 ? 1u : 0u};
+  const dim3 grid(plan.blocks, plan.teams), block(plan.threads);
+  const unsigned attributes = plan.blocks > 1;
+  const cudaLaunchConfig_t config{grid, block, sharedBytes, stream, &cooperative, attributes};
   const cudaError_t status = cudaLaunchKernelEx(&config, kernel, plan, job);
   if (status != cudaErrorCooperativeLaunchTooLarge || plan.blocks == 1) return checkCuda(status);
   // The stream has only a part of the GPU, as in a green context. Lone blocks need no guarantee.
   cudaGetLastError();
   plan.blocks = 1;
-  launchTeams(kernel, plan, job, sharedBytes, stream);
+  launchOnce(kernel, plan, job, sharedBytes, stream);
+}
+
+// A team takes one segment a launch. With a loop over segments in the kernel, what all threads
+// share no longer fits the uniform registers, and is spilled and reloaded at every barrier.
+template <class Job>
+void launchTeams(void (*kernel)(TeamPlan, Job), TeamPlan plan, const Job& job, size_t sharedBytes,
+                 cudaStream_t stream) {
+  for (; plan.firstSegment < job.segments; plan.firstSegment += plan.teams) {
+    plan.teams = std::min<int64_t>(plan.teams, job.segments - plan.firstSegment);
+    launchOnce(kernel, plan, job, sharedBytes, stream);
+  }
 }
 
 template <class Memory>
@@ -103,10 +115,7 @@ class Team {
   // The board arrives dirty, so it is cleared here, and the first barrier is one of the whole
   // grid, which needs no board. So if one team calls sync() or startWhile(), all must.
   __device__ explicit Team(const TeamPlan& plan)
-      : index(blockIdx.x / plan.blocks),
-        blocks(plan.blocks),
-        rank(blockIdx.x % plan.blocks),
-        board_(plan.boards + index) {
+      : index(blockIdx.y), blocks(plan.blocks), rank(blockIdx.x), board_(plan.boards + index) {
     if (alone()) return;
     if (thread() == 0) board_->arrivals = 0;
     clear(board_->tallies[0]);
@@ -157,6 +166,7 @@ class Team {
 
  private:
   __device__ void clear(Tally& tally) const {
+#pragma unroll 1
     for (int bin = thread(); bin < kBins; bin += threads()) tally.bins[bin] = 0;
     if (thread() == 0) tally.gathered = 0;
   }

@@ -40,24 +40,22 @@ __global__ void __launch_bounds__(kMaxThreads)
   const unsigned capacity = job.scratch.capacity;
   Key* const keys = job.scratch.keys + size_t{2} * capacity * team.index;
 
-  for (int64_t number = team.index; number < job.segments; number += plan.teams) {
-    if (number != team.index) team.sync();
-    const auto segment = job.segment(number);
-    const SelectRequest<Key> request{segment.source.format.keys(segment.ordinals), segment.slots,
-                                     capacity, segment.filtered, keys};
-    unsigned count = segment.source.length;
-    const bool whole = sortsInBlocks<Key>(team, count);
-    if (whole)
-      team.startWhile([&] { stageKeys(sortMemory, segment.source, request.range); });
-    else
-      count = gatherBest(team, selectMemory, segment.source, request).count;
-    count = sortKeys(team, sortMemory, whole ? nullptr : keys, keys + capacity, count,
-                     [&](unsigned place, Key key) {
-                       if (place < segment.slots) segment.put(place, key);
-                     });
-    for (unsigned place = count + team.thread(); place < segment.slots; place += team.threads())
-      segment.pad(place);
-  }
+  const auto segment = job.segment(plan.firstSegment + team.index);
+  const SelectRequest<Key> request{segment.source.format.keys(segment.ordinals), segment.slots,
+                                   capacity, segment.filtered, keys};
+  unsigned count = segment.source.length;
+  const bool whole = sortsInBlocks<Key>(team, count);
+  if (whole)
+    team.startWhile([&] { stageKeys(sortMemory, segment.source, request.range); });
+  else
+    count = gatherBest(team, selectMemory, segment.source, request).count;
+  count = sortKeys(team, sortMemory, whole ? nullptr : keys, keys + capacity, count,
+                   [&](unsigned place, Key key) {
+                     if (place < segment.slots) segment.put(place, key);
+                   });
+#pragma unroll 1
+  for (unsigned place = count + team.thread(); place < segment.slots; place += team.threads())
+    segment.pad(place);
 }
 
 // `longest` is the length of the longest segments, of which there are `longSegments`.
