@@ -139,6 +139,11 @@ def _check_external(tensor: onnx.TensorProto, path: Path, folder: Path) -> Path:
     return data
 
 
+def _temporary_beside(path: Path) -> Path:
+    """In the same folder, so that renaming it is atomic."""
+    return path.with_name(f".{secrets.token_hex(6)}.part")
+
+
 @contextlib.contextmanager
 def atomic(path: Path | str) -> Iterator[Path]:
     """A temporary path that takes the place of `path` if the block ends without an error.
@@ -146,7 +151,7 @@ def atomic(path: Path | str) -> Iterator[Path]:
     As with a plain write, a link stays a link and an older file keeps its permissions.
     """
     target = Path(os.path.realpath(path))
-    temporary = target.with_name(f".{secrets.token_hex(6)}.part")
+    temporary = _temporary_beside(target)
     try:
         yield temporary
         with temporary.open("rb") as written:
@@ -215,7 +220,7 @@ def _write_data(
     """The file is named for its content, so an older model's data is never overwritten."""
     digest = hashlib.sha256()
     places: dict[int, tuple[int, int]] = {}
-    partial = path.with_name(f".{secrets.token_hex(6)}.part")
+    partial = _temporary_beside(path)
     try:
         with partial.open("wb") as stream:
             for index, weight in enumerate(weights):
