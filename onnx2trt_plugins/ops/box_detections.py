@@ -86,7 +86,7 @@ class BoxDetections(Suppression):
         if self.select == "pairs":
             present = both(b, self.high_enough(b, scores), present)
             # Where NaN and -inf fail the test, these many scores need no wider keys.
-            plain = self.score_test != "none" and self.score_threshold > -np.inf
+            plain = self.score_test in ("ge", "gt") and self.score_threshold > -np.inf
             key = b.Where(present, scores, -np.inf) if plain else rank_key(b, scores, present)
             return self.shortlist(b, _flat(b, key), b.Mul(rows.sizes, classes))
         key = b.ReduceMax(rank_key(b, scores, present), [2], keepdims=0)

@@ -44,7 +44,8 @@ class BoxNms(Op):
     iou_threshold: float = 0.5
     """A box is dropped when its IoU with a better, kept one is above this."""
     score_test: str = "none"
-    """How a score must compare with `score_threshold`: `gt`, as in ONNX, or `ge`."""
+    """How a score must compare with `score_threshold`: `gt`, as in ONNX, or `ge`; to pass NaN
+    too, `not_le` or `not_lt`."""
     score_threshold: float = 0.0
     """The threshold of `score_test`."""
     max_input: bool = False

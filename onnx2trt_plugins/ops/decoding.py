@@ -22,6 +22,7 @@ from onnx2trt_plugins.ops.ranking import (
 )
 
 MAX_BASE_ANCHORS = 128
+SIZE_TESTS = (*TESTS, "min_not_lt", "min_not_le")
 FAR_CORNER = (0.0, 0.0, 1.0, 1.0)
 
 
@@ -89,7 +90,9 @@ class Decoding(Op):
     image_size: tuple[float, ...] = ()
     """Height, width and optionally scale, in place of the image info input."""
     size_test: str = "none"
-    """How a clipped box's width and height must compare with `min_size`: `ge` or `gt`."""
+    """How a clipped box's width and height must compare with `min_size`: `ge` or `gt`, or to pass
+    NaN too, `not_lt` or `not_le`. `min_not_lt` and `min_not_le` test the lesser of the two, which
+    is NaN if either is."""
     min_size: float = 0.0
     """The threshold of `size_test`."""
     scale_min_size: bool = False
@@ -105,7 +108,7 @@ class Decoding(Op):
         require_choice(self, "anchor_format", "corners", "midpoint", "center_size")
         require_choice(self, "coding", "center_size", "distances", "none")
         require_choice(self, "clip", "none", "image", "unit")
-        require_choice(self, "size_test", *TESTS)
+        require_choice(self, "size_test", *SIZE_TESTS)
         lengths = {
             "weights": (4,),
             "stds": (4,),
@@ -198,7 +201,10 @@ class Decoding(Op):
         least = b.tensor(self.min_size)
         if self.scale_min_size:
             least = b.Mul(least, b.Gather(info, [2], axis=2))
-        passes = compare(b, self.size_test, size, least)
+        tested = size
+        if self.size_test.startswith("min_"):
+            tested = b.Where(b.IsNaN(b.Gather(size, [1, 0], axis=2)), np.nan, size)
+        passes = compare(b, self.size_test.removeprefix("min_"), tested, least)
         if self.center_inside:
             center = b.Add(near, b.Mul(size, 0.5))
             passes = both(b, passes, b.Less(center, b.Gather(info, [1, 0], axis=2)))

@@ -18,7 +18,9 @@ INT32_MAX = 2**31 - 1
 LOWEST = float(np.finfo(np.float32).min)
 ABSENT = np.float64(-np.inf)
 """The key of an element that takes no part."""
-TESTS = ("none", "ge", "gt")
+NAN_PASSING = {"not_lt": "ge", "not_le": "gt"}
+"""The tests that pass NaN, and what each is to other values."""
+TESTS = ("none", "ge", "gt", *NAN_PASSING)
 
 
 def require(condition: object, message: str) -> None:
@@ -37,9 +39,11 @@ def require_range(op: object, name: str, low: float, high: float = INT32_MAX) ->
 
 
 def compare(b: Builder, test: str, value: Tensor, threshold: Any) -> Tensor | None:
-    """`value >= threshold` or `value > threshold`; None for the test that all pass."""
+    """Which values pass one of `TESTS`; None for the test that all pass."""
     if test == "none":
         return None
+    if test in NAN_PASSING:
+        return b.Not(b.one("Less" if test == "not_lt" else "LessOrEqual", value, threshold))
     return b.one("GreaterOrEqual" if test == "ge" else "Greater", value, threshold)
 
 

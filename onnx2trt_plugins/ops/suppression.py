@@ -20,6 +20,7 @@ from onnx2trt_plugins.ops.ranking import (
     dim,
     nms_in_order,
     rank_key,
+    require,
     require_choice,
     require_range,
     shaped,
@@ -52,11 +53,14 @@ class Suppression(Decoding):
     activation: str = "none"
     """Applied to the input scores: `sigmoid`, or in BoxDetections with rows also `softmax`."""
     score_test: str = "none"
-    """How a score must compare with `score_threshold`: `ge` or `gt`."""
+    """How a score must compare with `score_threshold`: `ge` or `gt`, or to pass NaN too,
+    `not_lt` or `not_le`."""
     score_threshold: float = 0.0
     """The threshold of `score_test`."""
     pre_n: int = 0
     """Keep only this many of each level's best; 0 keeps all."""
+    level_pre_n: tuple[int, ...] = ()
+    """For each level, a count that lowers `pre_n`, or 0. A `pre_n` of 0 still keeps all."""
     merged_n: int = 0
     """Then keep only this many of the best of all levels; 0 keeps all."""
     iou_threshold: float = 0.5
@@ -79,6 +83,10 @@ class Suppression(Decoding):
         require_range(self, "iou_threshold", 0, 1)
         for name in ("pre_n", "merged_n", "max_per_group"):
             require_range(self, name, 0)
+        require(
+            len(self.level_pre_n) in (0, self.levels) and min(self.level_pre_n, default=0) >= 0,
+            f"level_pre_n must hold {self.levels} values of at least 0",
+        )
 
     @property
     def level_count(self) -> int:
@@ -91,8 +99,10 @@ class Suppression(Decoding):
         """The indices that `pre_n` and `merged_n` leave of `[N, sum(sizes)]` keys."""
         if self.pre_n:
             starts = b.CumSum(sizes, 0, exclusive=1)
-            parts = enumerate(b.many("Split", self.levels, key, sizes, axis=1))
-            chosen = [b.Add(best(b, part, self.pre_n), b.Gather(starts, i)) for i, part in parts]
+            parts = b.many("Split", self.levels, key, sizes, axis=1)
+            counts = level_counts(self.pre_n, self.level_pre_n, self.levels)
+            pairs = enumerate(zip(parts, counts, strict=True))
+            chosen = [b.Add(best(b, *pair), b.Gather(starts, i)) for i, pair in pairs]
             index = b.Concat(*chosen, axis=1)
         else:
             index = b.Expand(count_up(b, dim(b, key, 1)), b.Shape(key))
@@ -144,6 +154,11 @@ class Suppression(Decoding):
         marks = b.Expand(1, dim(b, kept, 0))
         is_kept = b.Cast(b.ScatterND(b.Expand(0, b.Shape(table)), kept, marks), to=np.bool_)
         return shaped(b, b.Where(is_kept, table, spare), images, flat)
+
+
+def level_counts(pre_n: int, level_pre_n: Sequence[int], levels: int) -> list[int]:
+    """How many of its best each level keeps; 0 for all."""
+    return [min(own or pre_n, pre_n) for own in level_pre_n or [0] * levels]
 
 
 def _largest_coordinate(b: Builder, items: Candidates) -> Tensor:

@@ -23,7 +23,7 @@ Enumeration choose(char const* field, std::string const& word,
 }
 
 inline Test chooseTest(char const* field, std::string const& word) {
-  return choose<Test>(field, word, {"none", "ge", "gt"});
+  return choose<Test>(field, word, {"none", "ge", "gt", "not_lt", "not_le"});
 }
 
 inline void requireAtLeast(char const* field, int value, int least) {

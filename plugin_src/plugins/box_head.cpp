@@ -63,7 +63,8 @@ Decoding DecodingOp::decoding() const {
       choose<AnchorFormat>("anchor_format", anchorFormat, {"corners", "midpoint", "center_size"});
   settings.coding = choose<Coding>("coding", coding, {"center_size", "distances", "none"});
   settings.clip = choose<Clip>("clip", clip, {"none", "image", "unit"});
-  settings.sizeTest = chooseTest("size_test", sizeTest);
+  settings.testsShorterSide = sizeTest == "min_not_lt" || sizeTest == "min_not_le";
+  settings.sizeTest = chooseTest("size_test", sizeTest.substr(settings.testsShorterSide ? 4 : 0));
   std::copy(weights.begin(), weights.end(), settings.weights);
   settings.weighted = std::count(settings.weights, settings.weights + 4, 1.0f) < 4;
   std::copy(stds.begin(), stds.end(), settings.stds);
@@ -194,6 +195,7 @@ void SuppressingOp::fields(Fields& fields) {
   fields.optional("score_test", scoreTest);
   fields.optional("score_threshold", plainShortlisting.scoreThreshold);
   fields.optional("pre_n", plainShortlisting.perLevel);
+  fields.optional("level_pre_n", levelPreN);
   fields.optional("merged_n", plainShortlisting.merged);
   fields.optional("iou_threshold", plainNms.iouThreshold);
   fields.optional("nms_groups", nmsGroups);
@@ -204,6 +206,9 @@ void SuppressingOp::fields(Fields& fields) {
 
 void SuppressingOp::check() const {
   DecodingOp::check();
+  require(levelPreN.empty() || int(levelPreN.size()) == levels, "level_pre_n must hold ", levels,
+          " values");
+  for (int count : levelPreN) requireAtLeast("level_pre_n", count, 0);
   requireAtLeast("pre_n", shortlisting().perLevel, 0);
   requireAtLeast("merged_n", shortlisting().merged, 0);
   requireAtLeast("max_per_group", nms().maxPerGroup, 0);
@@ -218,6 +223,8 @@ Shortlisting SuppressingOp::shortlisting() const {
   settings.activation =
       choose<Activation>("activation", activation, {"none", "sigmoid", "softmax"});
   settings.scoreTest = chooseTest("score_test", scoreTest);
+  for (size_t i = 0; i < levelPreN.size(); ++i)
+    settings.levelCaps[i] = std::min(levelPreN[i], settings.perLevel);
   return settings;
 }
 

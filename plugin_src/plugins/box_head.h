@@ -56,6 +56,7 @@ class SuppressingOp : public DecodingOp {
 
  private:
   std::string activation = "none", scoreTest = "none", nmsGroups = "offsets";
+  std::vector<int> levelPreN;
 };
 
 }  // namespace onnx2trt_plugins

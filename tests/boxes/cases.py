@@ -7,7 +7,9 @@ import numpy as np
 from onnx2trt_plugins.ops.anchor_decode import AnchorDecode
 from onnx2trt_plugins.ops.box_detections import BoxDetections
 from onnx2trt_plugins.ops.box_nms import BoxNms
+from onnx2trt_plugins.ops.decoding import SIZE_TESTS
 from onnx2trt_plugins.ops.large_top_k import LargeTopK
+from onnx2trt_plugins.ops.ranking import TESTS
 from onnx2trt_plugins.ops.region_proposals import RegionProposals
 from onnx2trt_plugins.ops.top_k_decode import TopKDecode
 
@@ -116,7 +118,7 @@ def random_decoding(rng, levels, *, layout=None):
         "clip": pick(rng, "none", "image", "unit"),
         "clip_minus_one": flip(rng),
         "image_size": pick(rng, (), (), (45.0, 61.0, 1.5)),
-        "size_test": pick(rng, "none", "ge", "gt"),
+        "size_test": pick(rng, "none", *SIZE_TESTS),
         "min_size": pick(rng, 0.0, 6.0),
         "scale_min_size": flip(rng),
         "size_plus_one": flip(rng),
@@ -127,9 +129,10 @@ def random_decoding(rng, levels, *, layout=None):
 def random_suppression(rng, levels, scale):
     return {
         "levels": levels,
-        "score_test": pick(rng, "none", "ge", "gt"),
+        "score_test": pick(rng, "none", *TESTS),
         "score_threshold": pick(rng, 0.1, 0.1, 0.5, 0.5, 7.0),
         "pre_n": pick(rng, 0, 7 * scale, 30 * scale, 1000 * scale),
+        "level_pre_n": pick(rng, (), (0, 3 * scale, 9 * scale), (9 * scale, 0, 1))[:levels],
         "merged_n": pick(rng, 0, 0, 12 * scale, 1000 * scale),
         "iou_threshold": pick(rng, 0.0, 0.3, 0.3, 0.7, 1.0),
         "nms_groups": pick(rng, "none", "offsets", "separate"),
@@ -206,7 +209,7 @@ def box_nms(rng, scale):
         center_point_box=flip(rng),
         max_per_class=pick(rng, 0, 1, 4 * scale, 4 * scale, 2**31 - 1, 2**31 - 1),
         iou_threshold=pick(rng, 0.0, 0.3, 0.6, 1.0),
-        score_test=pick(rng, "none", "gt", "ge"),
+        score_test=pick(rng, "none", *TESTS),
         score_threshold=pick(rng, 0.0, 0.5, 0.5, np.inf),
         **{name: rng.random() < 0.3 for name in ("max_input", "iou_input", "count_input")},
         **{name: flip(rng) for name in ("int32_indices", "class_column", "padded")},
@@ -258,6 +261,16 @@ MAKERS = {
 def random_case(name, seed, scale=1):
     """An op with every attribute drawn at random, and inputs; `scale` multiplies the box count."""
     return MAKERS[name](np.random.default_rng([seed, scale]), scale)
+
+
+def nan_passing_case(name, seed, test):
+    """A random case whose filters are all `test`, with many NaN in its first two heads."""
+    op, inputs = random_case(name, seed, 3)
+    rng = np.random.default_rng(seed)
+    for head in inputs[0], inputs[getattr(op, "levels", 1)]:
+        head[rng.random(head.shape) < 0.03] = np.nan
+    tests = {"score_test": test, "size_test": pick(rng, test, f"min_{test}")}
+    return replace(op, **{k: v for k, v in tests.items() if hasattr(op, k)}), inputs
 
 
 def assert_same(op, actual, expected):

@@ -14,7 +14,8 @@ def rank_key(value):
 
 
 def passes(test, value, threshold):
-    return {"none": True, "ge": value >= threshold, "gt": value > threshold}[test]
+    positive = {"none": True, "ge": value >= threshold, "gt": value > threshold}
+    return (positive | {"not_lt": not value < threshold, "not_le": not value <= threshold})[test]
 
 
 def corners(box):
@@ -116,7 +117,8 @@ def large_enough(op, box, info):
     least = f32(op.min_size) * (info[2] if op.scale_min_size else f32(1))
     if op.center_inside and not (box[:2] + size / 2 < info[[1, 0]]).all():
         return False
-    return all(passes(op.size_test, side, least) for side in size)
+    sides = [size.min()] if op.size_test.startswith("min_") else size
+    return all(passes(op.size_test.removeprefix("min_"), side, least) for side in sides)
 
 
 def read_rows(op, inputs):
@@ -240,7 +242,10 @@ class Candidate:
 def select(op, items, key):
     if op.pre_n:
         levels = [[item for item in items if item.level == level] for level in range(op.levels)]
-        items = [item for level in levels for item in sorted(level, key=key)[: op.pre_n]]
+        levels = [sorted(level, key=key)[: op.pre_n] for level in levels]
+        for level, count in enumerate(op.level_pre_n):
+            levels[level] = levels[level][: count or None]
+        items = [item for level in levels for item in level]
     return sorted(items, key=key)[: op.merged_n] if op.merged_n else items
 
 

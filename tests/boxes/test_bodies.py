@@ -13,7 +13,7 @@ from onnx2trt_plugins.ops import (
     RegionProposals,
     TopKDecode,
 )
-from tests.boxes.cases import MAKERS, assert_same, empty_cases, f32, random_case
+from tests.boxes.cases import MAKERS, assert_same, empty_cases, f32, nan_passing_case, random_case
 from tests.boxes.reference import expected
 from tests.boxes.running import model_of, run_body
 
@@ -28,6 +28,13 @@ def test_random_attributes(name, seed):
     proto = model_of(op, inputs, 18 + seed % (NEWEST_OPSET - 17))
     onnx.checker.check_model(proto, full_check=True)
     assert_same(op, run_body(proto, inputs, optimize=seed % 3 == 0), expected(op, inputs))
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("name", ["TopKDecode", "RegionProposals", "BoxDetections", "BoxNms"])
+def test_filters_that_pass_nan(name, seed):
+    op, inputs = nan_passing_case(name, seed, ("not_lt", "not_le")[seed % 2])
+    assert_same(op, run_body(model_of(op, inputs), inputs), expected(op, inputs))
 
 
 @pytest.mark.parametrize("name", EMPTY)
@@ -70,6 +77,7 @@ def test_output_shapes_are_known_without_running(name):
         (lambda: TopKDecode(base_anchors=(0.0,) * 6), "four values an anchor"),
         (lambda: TopKDecode(top_n=0), "top_n is 0"),
         (lambda: RegionProposals(levels=9), "from 1 to 8"),
+        (lambda: RegionProposals(levels=2, level_pre_n=(5,)), "level_pre_n must hold 2"),
         (lambda: BoxDetections(activation="softmax"), "softmax needs layout rows"),
         (lambda: BoxNms(iou_threshold=float("nan")), "iou_threshold is nan"),
         (lambda: run(TopKDecode(), f32([1])), "scores, deltas, anchors, image_info"),

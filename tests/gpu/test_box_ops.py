@@ -5,6 +5,7 @@ import pytest
 
 from onnx2trt_plugins.compare import host
 from onnx2trt_plugins.ops import BoxNms, LargeTopK
+from onnx2trt_plugins.ops.ranking import NAN_PASSING
 from tests.boxes.cases import (
     MAKERS,
     SCORE_KINDS,
@@ -12,6 +13,7 @@ from tests.boxes.cases import (
     boxes_of,
     empty_cases,
     f32,
+    nan_passing_case,
     random_case,
     scores_of,
 )
@@ -39,6 +41,13 @@ def test_small(name, seed):
 @pytest.mark.parametrize("name", MAKERS)
 def test_larger(name, scale, seed):
     check(*random_case(name, seed, scale))
+
+
+@pytest.mark.parametrize("test", NAN_PASSING)
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("name", ["TopKDecode", "RegionProposals", "BoxDetections", "BoxNms"])
+def test_filters_that_pass_nan(name, seed, test):
+    check(*nan_passing_case(name, seed, test))
 
 
 @pytest.mark.parametrize("name", EMPTY)

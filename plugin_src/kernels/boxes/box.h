@@ -9,7 +9,8 @@ struct alignas(16) Box {
   float x1, y1, x2, y2;
 };
 
-enum class Test { kNone, kGreaterOrEqual, kGreater };
+// The last two are the two before them, except that they pass NaN.
+enum class Test { kNone, kGreaterOrEqual, kGreater, kNotLess, kNotLessOrEqual };
 
 // How many rows of each image exist.
 struct RowCounts {

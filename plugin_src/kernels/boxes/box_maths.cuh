@@ -70,9 +70,10 @@ __device__ inline Box decodeBox(const Decoding& how, Box anchor, float (&deltas)
 
 __device__ inline bool passesSizeTest(const Decoding& how, Box box, const ImageInfo& image) {
   const float least = how.scaleMinSize ? __fmul_rn(how.minSize, image.scale) : how.minSize;
+  const bool sideIsNan = how.testsShorterSide && (isnan(box.x2 - box.x1) || isnan(box.y2 - box.y1));
   const auto passesOn = [&](float from, float to, float extent) {
     const float size = (to - from) + oneIf(how.sizePlusOne);
-    return passes(size, how.sizeTest, least) &&
+    return passes(sideIsNan ? NAN : size, how.sizeTest, least) &&
            (!how.centerInside || from + __fmul_rn(size, 0.5f) < extent);
   };
   return passesOn(box.x1, box.x2, image.width) && passesOn(box.y1, box.y2, image.height);

@@ -189,7 +189,7 @@ Shortlist::Shortlist(Workspace& workspace, const Head& head, const Shortlisting&
     const int64_t length = entries(head.levels[i]);
     entries_ += length;
     longest = std::max(longest, length);
-    slots += settings.perLevel ? std::min<int64_t>(settings.perLevel, length) : length;
+    slots += settings.perLevel ? std::min<int64_t>(settings.keptOf(i), length) : length;
   }
   if (settings.activation == Activation::kSoftmax)
     rowScales_ = workspace.take<RowScale>(head.images * head.rows());
@@ -301,7 +301,7 @@ void Shortlist::selectPerLevel(const Decoder& decoder, const Scoring& scoring,
   unsigned firstNumber = 0, firstSlot = 0, longest = 0;
   for (int i = 0; i < head_.levelCount; ++i) {
     const Level& level = head_.levels[i];
-    const unsigned length = entries(level), slots = std::min<unsigned>(settings_.perLevel, length);
+    const unsigned length = entries(level), slots = std::min<unsigned>(settings_.keptOf(i), length);
     const Scores scores =
         ranks_ ? scoresAt(ranks_ + firstNumber, Encoding::kOrdinal, length) : levelInput(level);
     job.parts[i] = {scores, size_t(ranks_ ? entries_ : length), firstNumber, firstSlot, slots};

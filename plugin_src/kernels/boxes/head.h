@@ -38,7 +38,7 @@ struct Decoding {
   float minSize = 0;
   bool weighted = false;  // a weight is not 1
   bool anchorPlusOne = false, cornerMinusOne = false, clipMinusOne = false;
-  bool scaleMinSize = false, sizePlusOne = false, centerInside = false;
+  bool scaleMinSize = false, sizePlusOne = false, centerInside = false, testsShorterSide = false;
 
   bool filtersSize() const { return sizeTest != Test::kNone || centerInside; }
 };
@@ -93,10 +93,12 @@ struct Shortlisting {
   Test scoreTest = Test::kNone;
   float scoreThreshold = 0;
   int perLevel = 0, merged = 0;  // how many each selection keeps; 0 skips it
+  int levelCaps[kMaxLevels] = {};  // at most `perLevel`; 0 for that itself
   bool rankLogits = false;
   bool wholeRows = false;  // selects rows by their best class, not pairs of a row and a class
   bool scoreTestFirst = false, sizeTestFirst = false;  // before selecting, and not only after
 
+  int keptOf(int level) const { return levelCaps[level] ? levelCaps[level] : perLevel; }
   bool selects() const { return perLevel > 0 || merged > 0; }
 };
 

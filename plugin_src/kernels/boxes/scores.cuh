@@ -30,14 +30,23 @@ __device__ inline Box loadBox(const void* boxes, bool half, size_t at) {
   return {values[0], values[1], values[2], values[3]};
 }
 
+__device__ inline bool isStrict(Test test) {
+  return test == Test::kGreater || test == Test::kNotLessOrEqual;
+}
+
+__device__ inline bool passesNan(Test test) { return test >= Test::kNotLess; }
+
 __device__ inline bool passes(float value, Test test, float threshold) {
-  return test == Test::kNone || (test == Test::kGreater ? value > threshold : value >= threshold);
+  if (test == Test::kNone) return true;
+  if (isnan(value) || isnan(threshold)) return passesNan(test);
+  return isStrict(test) ? value > threshold : value >= threshold;
 }
 
 // The ordinals of the scores that pass.
 __device__ inline Range<unsigned> passingOrdinals(Test test, float threshold) {
-  if (test == Test::kNone) return {kAbsent + 1, ~0u};
-  const unsigned ordinal = ordinalOf(threshold), step = test == Test::kGreater;
+  if (test == Test::kNone || (passesNan(test) && isnan(threshold))) return {kAbsent + 1, ~0u};
+  const unsigned ordinal = ordinalOf(threshold), step = isStrict(test);
+  if (passesNan(test)) return {ordinal + step, ~0u};
   if (ordinal > kInfinityOrdinal - step) return {kAbsent + 1, kAbsent + 1};  // no float has it
   return {ordinal + step, kInfinityOrdinal};
 }
