@@ -1,10 +1,10 @@
 """`compare`: run two models or engines on the same inputs and judge their outputs."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from onnx2trt_plugins import scratch
 from onnx2trt_plugins.api.data import files_read, input_data
 from onnx2trt_plugins.api.outputs import PathLike, Paths, check_outputs, paths
 from onnx2trt_plugins.compare import comparing
@@ -94,9 +94,9 @@ def compare(
         pictures=html is not None,
     )
     try:
-        with tempfile.TemporaryDirectory(prefix="onnx2trt-") as folder:
+        with scratch.folder() as folder:
             if plugins:
-                job = replace(job, replayed=_file_with_plugins(job, Path(folder)))
+                job = replace(job, replayed=_file_with_plugins(job, folder))
             comparison = _run(job, backend, plugin_libs)
     except Exception as error:
         if not is_usage(error):  # a CI job must not read an earlier run's pass

@@ -1,7 +1,6 @@
 """`convert`: rewrite, build, check, and only then write."""
 
 import shutil
-import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,6 +9,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
+from onnx2trt_plugins import scratch
 from onnx2trt_plugins.api import extents
 from onnx2trt_plugins.api.command_line import convert_command
 from onnx2trt_plugins.api.destination import Destination
@@ -49,15 +49,18 @@ def convert(
     destination = Destination.of(model, output, keywords)
     with (
         reporting(Report("convert", str(model)), keywords.get("report")) as report,
-        tempfile.TemporaryDirectory(prefix="onnx2trt-") as folder,
+        scratch.folder() as folder,
         destination.folders(),
+        scratch.file(files.temporary_beside(destination.engine.resolve(), ".engine")) as engine,
+        process.Child(backend, folder) as child,
     ):
         draft = load_draft(model, _for_backend(keywords, backend), _outputs(destination, keywords))
         _check_input_types(draft, report)
         _require_shapes(draft, keywords, output)
         if not options.compute_capabilities:  # which name the GPU of another machine
             choice.check_gpu(backend)
-        _Conversion(draft, backend, options, keywords, report, Path(folder)).run(destination)
+        conversion = _Conversion(draft, backend, options, keywords, report, folder, engine)
+        conversion.run(destination, child)
     return report
 
 
@@ -131,15 +134,17 @@ class _Conversion:
         keywords: ConvertKeywords,
         report: Report,
         folder: Path,
+        engine: Path,
     ) -> None:
         self.draft, self.backend, self.options = draft, backend, options
         self.keywords, self.report, self.folder = keywords, report, folder
         self.progress = keywords.get("progress") or (lambda step, share: None)
-        self.engine = folder / "model.engine"
+        # Beside its destination, which saves a copy.
+        self.engine = engine
         # Polygraphy updates a cache in place, so it gets a copy.
         self.cache = folder / "timing.cache"
 
-    def run(self, destination: Destination) -> None:
+    def run(self, destination: Destination, child: process.Child) -> None:
         self.progress("Rewriting", 0.0)
         self.draft.rewrite(self.report)
         self._check_files(destination)
@@ -153,7 +158,7 @@ class _Conversion:
             verifier.check_rewrite()
         sizes = extents.output_bytes(self.draft.model, self.draft.profiles)
         self.draft.finish(self.report)
-        built = self._build(destination.name)
+        built = self._build(destination, child)
         ran = False
         if verifier and choice.can_run(self.backend, self.options.compute_capabilities):
             verifier.check_engine(self.engine, self.backend)
@@ -161,7 +166,7 @@ class _Conversion:
         libraries = self._write(destination, built)
         self.report.engine = Engine(
             path=str(destination.engine),
-            bytes=self.engine.stat().st_size,
+            bytes=destination.engine.stat().st_size,
             runtime=self.backend.title,
             runtime_version=built.version,
             build_seconds=round(built.seconds, 3),
@@ -187,7 +192,7 @@ class _Conversion:
             read += files_read(input_data(asked.get("inputs", ())))
         check_outputs([*written, *destination.beside_engines(draft.our_libraries)], read)
 
-    def _build(self, name: str) -> builder.Built:
+    def _build(self, destination: Destination, child: process.Child) -> builder.Built:
         draft = self.draft
         nodes = draft.plugin_nodes
         taken: set[str] = set()
@@ -195,14 +200,15 @@ class _Conversion:
             if not node.name or node.name in taken:
                 node.name = draft.model.names.fresh(node.name or node.op)
             taken.add(node.name)
-        files.save(draft.model, self.folder / "model.onnx")
+        files.save_scratch(draft.model, self.folder / "model.onnx")
         if self.options.timing_cache and self.options.timing_cache.exists():
             shutil.copyfile(self.options.timing_cache, self.cache)
         profiles = zip(draft.profiles.shapes, draft.profiles.values, strict=True)
         job = builder.Job(
-            name=f"{name} [{self.report.precision}]",
+            name=f"{destination.name} [{self.report.precision}]",
             model=self.folder / "model.onnx",
             engine=self.engine,
+            destination=destination.engine,
             libraries=draft.our_libraries + draft.own.libraries,
             plugin_nodes=[(node.name, node.op) for node in nodes],
             profiles=[
@@ -211,17 +217,18 @@ class _Conversion:
             ],
             options=replace(self.options, timing_cache=self.options.timing_cache and self.cache),
         )
-        return process.call(self.backend, builder.build, job, progress=self.progress)
+        return child.call(builder.build, job, progress=self.progress)
 
     def _write(self, destination: Destination, built: builder.Built) -> list[Path]:
         """No file takes its place until all are written. Returns the libraries to load."""
         draft = self.draft
-        copies = dict.fromkeys(destination.engines, self.engine)
+        copies = dict.fromkeys(destination.engines[1:], self.engine)
         if self.options.timing_cache and self.cache.exists():
             copies[self.options.timing_cache] = self.cache
         libraries = [destination.engine.with_name(path.name) for path in draft.our_libraries]
         copies |= destination.beside_engines(draft.our_libraries)
         with ExitStack() as stack:
+            stack.enter_context(files.atomic(destination.engine, self.engine))
             for target, source in copies.items():
                 shutil.copyfile(source, stack.enter_context(files.atomic(target)))
             if destination.repository:

@@ -1,12 +1,13 @@
 """`inspect`: what a conversion would do, before any build."""
 
-import tempfile
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from typing_extensions import Unpack
 
+from onnx2trt_plugins import scratch
 from onnx2trt_plugins.api.command_line import convert_command
-from onnx2trt_plugins.api.draft import Draft, load_draft
+from onnx2trt_plugins.api.draft import load_draft
 from onnx2trt_plugins.api.keywords import RewriteKeywords, check_keywords
 from onnx2trt_plugins.api.outputs import PathLike
 from onnx2trt_plugins.api.results import Report, reporting
@@ -27,19 +28,24 @@ def inspect(model: PathLike, **keywords: Unpack[RewriteKeywords]) -> Report:
         draft = load_draft(model, {**keywords, "backend": keywords.get("backend") or installed})
         engine = f"{draft.path.stem}.engine"
         report.convert_command = convert_command(draft, engine, {**keywords, "report": None})
-        draft.rewrite(report)
-        draft.finish(report)
-        try:
-            _ask_parser(draft, report)
-        except Error as error:
-            report.notes.append(f"TensorRT's parser was not asked: {error}")
+        with scratch.folder() as folder, ExitStack() as stack:
+            child = None
+            with _noting(report):
+                backend = choice.choose_backend(draft.options.backend)
+                child = stack.enter_context(process.Child(backend, folder))
+            draft.rewrite(report)
+            draft.finish(report)
+            if child:
+                with _noting(report):
+                    files.save_scratch(draft.model, folder / "model.onnx")
+                    libraries = draft.our_libraries + draft.own.libraries
+                    report.refusals = child.call(probe.refusals, folder / "model.onnx", libraries)
     return report
 
 
-def _ask_parser(draft: Draft, report: Report) -> None:
-    backend = choice.choose_backend(draft.options.backend)
-    with tempfile.TemporaryDirectory(prefix="onnx2trt-") as folder:
-        rewritten = Path(folder) / "model.onnx"
-        files.save(draft.model, rewritten)
-        libraries = draft.our_libraries + draft.own.libraries
-        report.refusals = process.call(backend, probe.refusals, rewritten, libraries)
+@contextmanager
+def _noting(report: Report) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        report.notes.append(f"TensorRT's parser was not asked: {error}")

@@ -1,14 +1,13 @@
 """`doctor --self-test`: one tiny engine for each op, built, run and compared with its body."""
 
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from onnx2trt_plugins import scratch
 from onnx2trt_plugins.api.convert import convert
 from onnx2trt_plugins.errors import Error
 from onnx2trt_plugins.model import files
@@ -85,10 +84,10 @@ def example_model(op: str) -> tuple[Model, dict[str, np.ndarray]]:
 
 def self_test(backend: str | None = None) -> Iterator[OpResult]:
     """Goes through `convert --verify`, so it tests what a user's conversion would use."""
-    with tempfile.TemporaryDirectory(prefix="onnx2trt-") as folder:
+    with scratch.folder() as folder:
         for op in OPS:
             model, feeds = example_model(op)
-            path = Path(folder) / f"{op}.onnx"
+            path = folder / f"{op}.onnx"
             files.save(model, path)
             verify = {"inputs": feeds, "elementwise": True}
             try:

@@ -72,7 +72,7 @@ class OnnxSide:
         options.log_severity_level = 4
         options.enable_cpu_mem_arena = False
         # It looks for external data beside the path that it is given.
-        path = self.path if self.model.folder == self.path.parent else self.path.resolve()
+        path = self.path if self.model.storage.folder == self.path.parent else self.path.resolve()
         try:
             runtime = ort.InferenceSession(
                 path, options, ["CPUExecutionProvider"], enable_fallback=0

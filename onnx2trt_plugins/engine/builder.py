@@ -25,6 +25,8 @@ class Job:
     name: str
     model: Path
     engine: Path
+    #: What messages call that file.
+    destination: Path
     libraries: list[Path]
     #: (name, op) of every node that must become a plugin layer.
     plugin_nodes: list[tuple[str, str]]
@@ -35,6 +37,7 @@ class Job:
 @dataclass(frozen=True)
 class Built:
     version: str
+    #: In TensorRT's parser and builder.
     seconds: float
     plugin_layers: int
     #: For the profile that needs most; None if the builder did not say.
@@ -70,8 +73,8 @@ def build(job: Job) -> Built:
     except PolygraphyException as error:
         reason = session.brief(next(iter(session.errors(first_message)), str(error)))
         raise ConversionError(f"{title} could not build the engine: {reason}") from error
-    _write(engine, job)
     seconds = time.perf_counter() - started
+    _write(engine, job)
     return Built(
         trt.__version__, seconds, plugin_layers, _activation_bytes(), parsed.inputs, parsed.outputs
     )
@@ -81,7 +84,7 @@ def _write(engine: Any, job: Job) -> None:
     try:
         job.engine.write_bytes(engine)
     except OSError as error:
-        raise UsageError(f"cannot write {job.engine}: {error.strerror}") from error
+        raise UsageError(f"cannot write {job.destination}: {error.strerror}") from error
     # Full TensorRT promises to embed libraries only in version-compatible engines.
     with job.engine.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as written:
         for library in job.libraries if job.options.embed else ():

@@ -1,6 +1,7 @@
-"""The child's side of `process.call`."""
+"""The child's side of `process.Child`."""
 
 import contextlib
+import importlib
 import os
 import pickle
 import sys
@@ -28,11 +29,18 @@ def send(kind: str, value: object) -> None:
 def main() -> None:
     global _parent
     _parent = Connection(int(sys.argv[1]))
+    _load_ahead()
     job = _parent.recv_bytes()
     threading.Thread(target=_end_with_parent, daemon=True).start()
     outcome = _run(job)
     sys.stdout.flush()
     send(*outcome)
+
+
+def _load_ahead() -> None:
+    with contextlib.suppress(Exception):  # the job meets it again, and reports it
+        for module in (backend().module, "polygraphy.backend.trt", f"{__package__}.builder"):
+            importlib.import_module(module)
 
 
 def _run(job: bytes) -> tuple[str, object]:

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, TypeVar
 
+from onnx2trt_plugins import scratch
 from onnx2trt_plugins.backends import Backend
 from onnx2trt_plugins.errors import ConversionError
 
@@ -26,44 +27,65 @@ _PLUGIN_ERROR = re.compile(r"\[onnx2trt-plugins\] (.*)")
 _CHILD = "from onnx2trt_plugins.engine.child import main; main()"
 
 
-def call(
-    backend: Backend,
-    function: Callable[..., Result],
-    *args: Any,
-    progress: Progress | None = None,
-) -> Result:
-    """Calls a module-level function in a process that is set up for the back end."""
-    with tempfile.TemporaryDirectory(prefix="onnx2trt-") as folder, tempfile.TemporaryFile() as log:
-        ours, theirs = Pipe()
-        child = subprocess.Popen(
-            [sys.executable, "-c", _CHILD, str(theirs.fileno()), backend.name],
-            env=_environment(backend, Path(folder)),
-            pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,  # Ctrl-C is ours to handle
-        )
-        theirs.close()
+class Child:
+    """A process that is set up for a back end, and takes one call.
+
+    It loads TensorRT at once, so starting it early puts that time on another core.
+    """
+
+    def __init__(self, backend: Backend, folder: Path) -> None:
+        self._backend = backend
+        environment = _environment(backend, folder)
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _CHILD, str(theirs.fileno()), backend.name],
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                start_new_session=True,  # Ctrl-C is ours to handle
+            )
+
+    def __enter__(self) -> "Child":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._connection.close()
+        self._output.close()
+
+    def call(
+        self, function: Callable[..., Result], *args: Any, progress: Progress | None = None
+    ) -> Result:
+        """Calls a module-level function there."""
         try:
-            kind, value = _converse(ours, pickle.dumps((function, args)), progress)
+            kind, value = _converse(self._connection, pickle.dumps((function, args)), progress)
             if kind == "died":
-                child.wait()
+                self._process.wait()
         finally:
-            child.kill()
-            child.wait()
-            ours.close()
-            log.seek(0)
-            output = log.read().decode(errors="replace").strip()
+            self._process.kill()
+            self._process.wait()
+            self._output.seek(0)
+            output = self._output.read().decode(errors="replace").strip()
             _log.debug("%s", output)
-    if kind == "died":
-        raise ConversionError(_crash_message(backend, child.returncode, output))
-    if kind == "error":
-        # Plugins write to stderr: TensorRT learns only that they failed.
-        if isinstance(value, ConversionError) and (said := _PLUGIN_ERROR.search(output)):
-            raise ConversionError(f"{said[1]} ({value})") from value
-        raise value
-    return value
+        if kind == "died":
+            raise ConversionError(_crash_message(self._backend, self._process.returncode, output))
+        if kind == "error":
+            # Plugins write to stderr: TensorRT learns only that they failed.
+            if isinstance(value, ConversionError) and (said := _PLUGIN_ERROR.search(output)):
+                raise ConversionError(f"{said[1]} ({value})") from value
+            raise value
+        return value
+
+
+def call(backend: Backend, function: Callable[..., Result], *args: Any) -> Result:
+    """Calls a module-level function in a process of its own."""
+    with scratch.folder() as folder, Child(backend, folder) as child:
+        return child.call(function, *args)
 
 
 def _converse(connection: Connection, job: bytes, progress: Progress | None) -> tuple[str, Any]:

@@ -9,36 +9,40 @@ import math
 import os
 import secrets
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx.external_data_helper import ExternalDataInfo, _get_all_tensors, uses_external_data
+from onnx.external_data_helper import uses_external_data
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from onnx2trt_plugins.errors import Error, UsageError
-from onnx2trt_plugins.model import upgrade
+from onnx2trt_plugins.model import upgrade, wire
 from onnx2trt_plugins.model.graph import PLUGIN_DOMAIN
 from onnx2trt_plugins.model.importing import from_proto
-from onnx2trt_plugins.model.model import Model, embed
+from onnx2trt_plugins.model.model import Model
+from onnx2trt_plugins.model.storage import Storage, is_on_disk
 
 MAX_NODES = 1_000_000
 """After local functions are inlined."""
 MAX_NESTING = 16
 """Of subgraphs and function calls."""
 _MAX_PROTOBUF = 2**31 - 2**24
+_Places = dict[int, tuple[int, int]]
+"""The offset and length in a data file of each weight that it holds, by its index."""
 
 
 def load(path: os.PathLike[str] | str, leave: Collection[str] = ()) -> Model:
-    """Read a model; weights in external data stay on disk.
+    """Read a model; its weights stay on disk.
 
     Local functions named in `leave` are not inlined: a user's plugin takes their nodes.
     """
     path = Path(path)
+    storage = Storage(path)
     try:
-        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        proto = storage.read_model()
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except DecodeError as error:
@@ -48,14 +52,12 @@ def load(path: os.PathLike[str] | str, leave: Collection[str] = ()) -> Model:
     if (opset := upgrade.opset_of(proto)) > onnx.defs.onnx_opset_version():
         raise UsageError(f"{path} uses opset {opset}; run `pip install --upgrade onnx` to read it")
     _check_size(proto, path)
-    external = list(filter(uses_external_data, _get_all_tensors(proto)))
-    folder = _data_folder(external, path)
-    data_files = frozenset(_check_external(tensor, path, folder) for tensor in external)
+    data_files = storage.find_data(proto)
     functions = list(proto.functions)
     left = [index for index, function in enumerate(functions) if function.name in leave]
     for index in reversed(left):
         del proto.functions[index]
-    model = from_proto(proto, folder)
+    model = from_proto(proto, storage)
     model.data_files = data_files
     if left:  # with the others, which they may call
         model.header.functions.extend(
@@ -116,42 +118,19 @@ def _check_size(proto: onnx.ModelProto, path: Path) -> None:
         raise UsageError(f"{path} has more than {MAX_NODES:,} nodes")
 
 
-def _data_folder(external: list[onnx.TensorProto], path: Path) -> Path:
-    """The data of a linked model lies beside the link, or else beside the real file."""
-    names = {ExternalDataInfo(tensor).location for tensor in external}
-    beside = all((path.parent / name).exists() for name in names)
-    return path.parent if beside else path.resolve().parent
-
-
-def _check_external(tensor: onnx.TensorProto, path: Path, folder: Path) -> Path:
-    info = ExternalDataInfo(tensor)
-    data = (folder / info.location).resolve()
-    where = f"{path}: tensor {tensor.name!r} lies in {info.location!r}, which"
-    # In a Hugging Face cache, the model and its data are links into one other folder.
-    if not any(map(data.is_relative_to, (folder.resolve(), path.resolve().parent))):
-        raise UsageError(f"{where} is outside the model's folder; move the data beside the model")
-    if not data.is_file():
-        raise UsageError(f"{where} is missing; copy it beside the model")
-    if data.stat().st_nlink > 1:
-        raise UsageError(f"{where} is a hard link, and ONNX reads none; put a copy in its place")
-    if (info.offset or 0) + (info.length or 0) > data.stat().st_size:
-        raise UsageError(f"{where} is truncated")
-    return data
-
-
-def _temporary_beside(path: Path) -> Path:
+def temporary_beside(path: Path, suffix: str = "") -> Path:
     """In the same folder, so that renaming it is atomic."""
-    return path.with_name(f".{secrets.token_hex(6)}.part")
+    return path.with_name(f".{secrets.token_hex(6)}.part{suffix}")
 
 
 @contextlib.contextmanager
-def atomic(path: Path | str) -> Iterator[Path]:
+def atomic(path: Path | str, temporary: Path | None = None) -> Iterator[Path]:
     """A temporary path that takes the place of `path` if the block ends without an error.
 
     As with a plain write, a link stays a link and an older file keeps its permissions.
     """
     target = Path(os.path.realpath(path))
-    temporary = _temporary_beside(target)
+    temporary = temporary or temporary_beside(target)
     try:
         yield temporary
         with temporary.open("rb") as written:
@@ -167,7 +146,7 @@ def atomic(path: Path | str) -> Iterator[Path]:
 
 
 def save(model: Model, path: os.PathLike[str] | str) -> None:
-    """Write a model whole or not at all, holding one extra weight in memory at a time.
+    """Write a model whole or not at all, without holding its weights in memory.
 
     Weights go to `NAME.<hash>.data` if they came from external data or exceed 2 GB.
     """
@@ -178,11 +157,24 @@ def save(model: Model, path: os.PathLike[str] | str) -> None:
     data, stale = None, _own_data(path)
     with atomic(path) as temporary, temporary.open("wb") as stream:
         if any(map(uses_external_data, weights)) or size + proto.ByteSize() > _MAX_PROTOBUF:
-            data, weights = _write_data(weights, model.folder, path)
-        _write_proto(proto, weights, stream)
+            data, weights = _save_data(weights, model.storage, path)
+        _write_proto(proto, weights, model.storage, stream)
     for file in stale:
         if file != data and file.resolve() not in model.data_files:
             file.unlink()
+
+
+def save_scratch(model: Model, path: Path) -> None:
+    """Write a model into a temporary folder, with external data, which a parser need not copy."""
+    proto, weights = model.skeleton()
+    data = path.with_suffix(".data")
+    try:
+        with data.open("wb") as stream:
+            places = _write_data(weights, model.storage, stream)
+        with path.open("wb") as stream:
+            _write_proto(proto, _pointing_to(data, places, weights), model.storage, stream)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error
 
 
 def _own_data(path: Path) -> list[Path]:
@@ -192,51 +184,61 @@ def _own_data(path: Path) -> list[Path]:
     return [file for file in found if os.fsencode(file.name) in content]
 
 
-def _field(number: int, size: int) -> bytes:
-    """The header of a length-delimited protobuf field, of one width whatever the size."""
-    return bytes(
-        [number << 3 | 2, *(size >> shift & 0x7F | 0x80 for shift in (0, 7, 14, 21)), size >> 28]
-    )
-
-
-def _write_proto(proto: onnx.ModelProto, weights: list[onnx.TensorProto], stream: BinaryIO) -> None:
-    """Serializing the model in one call would hold two more copies of its weights."""
+def _write_proto(
+    proto: onnx.ModelProto, weights: list[onnx.TensorProto], storage: Storage, stream: BinaryIO
+) -> None:
+    """Serializing the model in one call would hold two copies of its weights."""
     graph = proto.graph.SerializeToString()
     proto.ClearField("graph")
     start = stream.write(proto.SerializeToString())
-    stream.write(_field(onnx.ModelProto.GRAPH_FIELD_NUMBER, 0))
+    stream.write(wire.wide_header(onnx.ModelProto.GRAPH_FIELD_NUMBER, 0))
     size = stream.write(graph)
     for weight in weights:
-        data = weight.SerializeToString()
-        size += stream.write(_field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(data)))
-        size += stream.write(data)
+        length, parts = storage.serialized(weight)
+        size += stream.write(wire.wide_header(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, length))
+        size += sum(map(stream.write, parts))
     stream.seek(start)
-    stream.write(_field(onnx.ModelProto.GRAPH_FIELD_NUMBER, size))
+    stream.write(wire.wide_header(onnx.ModelProto.GRAPH_FIELD_NUMBER, size))
 
 
-def _write_data(
-    weights: list[onnx.TensorProto], folder: Path, path: Path
+def _save_data(
+    weights: list[onnx.TensorProto], storage: Storage, path: Path
 ) -> tuple[Path, list[onnx.TensorProto]]:
     """The file is named for its content, so an older model's data is never overwritten."""
     digest = hashlib.sha256()
-    places: dict[int, tuple[int, int]] = {}
-    partial = _temporary_beside(path)
+    partial = temporary_beside(path)
     try:
         with partial.open("wb") as stream:
-            for index, weight in enumerate(weights):
-                copy = onnx.TensorProto()
-                copy.CopyFrom(weight)
-                embed(copy, folder)
-                if len(raw := copy.raw_data) > 4096 or uses_external_data(weight):
-                    stream.write(bytes(-stream.tell() % 64))
-                    places[index] = stream.tell(), len(raw)
-                    stream.write(raw)
-                    digest.update(raw)
+            places = _write_data(weights, storage, stream, digest.update)
             stream.flush()
             os.fsync(stream.fileno())
         data = partial.replace(path.with_name(f"{path.name}.{digest.hexdigest()[:12]}.data"))
     finally:
         partial.unlink(missing_ok=True)
+    return data, _pointing_to(data, places, weights)
+
+
+def _write_data(
+    weights: list[onnx.TensorProto],
+    storage: Storage,
+    stream: BinaryIO,
+    observe: Callable[[bytes], None] = lambda chunk: None,
+) -> _Places:
+    places = {}
+    for index, weight in enumerate(weights):
+        if is_on_disk(weight) or len(weight.raw_data) > 4096:
+            stream.write(bytes(-stream.tell() % 64))
+            offset = stream.tell()
+            for chunk in storage.chunks(weight):
+                stream.write(chunk)
+                observe(chunk)
+            places[index] = offset, stream.tell() - offset
+    return places
+
+
+def _pointing_to(
+    data: Path, places: _Places, weights: list[onnx.TensorProto]
+) -> list[onnx.TensorProto]:
     weights = list(weights)
     for index, (offset, length) in places.items():
         old = weights[index]
@@ -245,4 +247,4 @@ def _write_data(
         )
         for key, value in (("location", data.name), ("offset", offset), ("length", length)):
             new.external_data.add(key=key, value=str(value))
-    return data, weights
+    return weights

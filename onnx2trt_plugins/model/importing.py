@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -15,17 +14,18 @@ from onnx_graphsurgeon.ir.tensor import LazyValues
 from onnx2trt_plugins.errors import UsageError
 from onnx2trt_plugins.model import upgrade
 from onnx2trt_plugins.model.graph import PLUGIN_DOMAIN, Graph, Names, Node, Tensor, tidy
-from onnx2trt_plugins.model.model import Model, embed
+from onnx2trt_plugins.model.model import Model
+from onnx2trt_plugins.model.storage import Storage
 
 SMALL = 1024
 """Tensors with more elements than this are weights, and stay unread until a rule asks."""
 
 
 class Stored(LazyValues):  # type: ignore[misc]
-    """Values that stay in their protobuf, or their external file, until they are read."""
+    """Values that stay in their protobuf, or on disk, until they are read."""
 
-    def __init__(self, tensor: onnx.TensorProto, folder: Path) -> None:
-        self.tensor, self.folder = tensor, folder
+    def __init__(self, tensor: onnx.TensorProto, storage: Storage) -> None:
+        self.tensor, self.storage = tensor, storage
         self.shape = tuple(tensor.dims)
         self.dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
         self.nbytes = math.prod(self.shape) * self.dtype.itemsize
@@ -33,29 +33,30 @@ class Stored(LazyValues):  # type: ignore[misc]
     def load(self) -> np.ndarray:
         copy = onnx.TensorProto()
         copy.CopyFrom(self.tensor)
-        embed(copy, self.folder)
+        self.storage.embed(copy)
         return numpy_helper.to_array(copy)
 
 
-def from_proto(proto: onnx.ModelProto, folder: Path = Path()) -> Model:
+def from_proto(proto: onnx.ModelProto, storage: Storage | None = None) -> Model:
     """Take the protobuf apart into a model; it is not usable afterwards."""
+    storage = storage or Storage()
     ours = [f for f in proto.functions if f.domain.startswith(PLUGIN_DOMAIN)]
     theirs = [f for f in proto.functions if not f.domain.startswith(PLUGIN_DOMAIN)]
     del proto.functions[:]
     for entry in proto.opset_import:
         entry.domain = _domain(entry.domain)
-    weights = _set_weights_aside(proto.graph, folder)
+    weights = _set_weights_aside(proto.graph, storage)
     if theirs:
         proto.functions.extend(theirs)
         proto = upgrade.inline_functions(proto)
     raised = upgrade.raise_opset(proto)
-    importer = _Importer(proto.graph, raised.graph, folder, upgrade.opset_of(raised))
+    importer = _Importer(proto.graph, raised.graph, storage, upgrade.opset_of(raised))
     graph = importer.graph(raised.graph, {}, weights)
     graph.origin = proto.graph
     tidy(graph)
     proto.ClearField("graph")
     functions = {(f.domain, f.name): f for f in ours}
-    return Model(graph, graph.opset, importer.names, functions, proto, folder)
+    return Model(graph, graph.opset, importer.names, functions, proto, storage)
 
 
 def import_function(function: onnx.FunctionProto, opset: int) -> Graph:
@@ -66,14 +67,14 @@ def import_function(function: onnx.FunctionProto, opset: int) -> Graph:
         [onnx.ValueInfoProto(name=name) for name in function.input],
         [onnx.ValueInfoProto(name=name) for name in function.output],
     )
-    return _Importer(body, body, Path(), opset).graph(body, {}, [])
+    return _Importer(body, body, Storage(), opset).graph(body, {}, [])
 
 
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def _set_weights_aside(graph: onnx.GraphProto, folder: Path) -> list[onnx.TensorProto]:
+def _set_weights_aside(graph: onnx.GraphProto, storage: Storage) -> list[onnx.TensorProto]:
     """Turn large constants into inputs, so that ONNX's own passes need not copy them."""
     stored = list(graph.initializer)
     for index in reversed(range(len(graph.node))):
@@ -84,6 +85,9 @@ def _set_weights_aside(graph: onnx.GraphProto, folder: Path) -> list[onnx.Tensor
                 tensor.name = node.output[0]
                 stored.append(tensor)
                 del graph.node[index]
+                continue
+        for attribute in node.attribute:
+            storage.embed(attribute.t)
     names = {tensor.name for tensor in stored}
     inputs = [info for info in graph.input if info.name not in names]
     weights = [tensor for tensor in stored if math.prod(tensor.dims) > SMALL]
@@ -94,7 +98,7 @@ def _set_weights_aside(graph: onnx.GraphProto, folder: Path) -> list[onnx.Tensor
         if math.prod(graph.initializer[index].dims) > SMALL:
             del graph.initializer[index]
         else:
-            embed(graph.initializer[index], folder)
+            storage.embed(graph.initializer[index])
     return weights
 
 
@@ -102,9 +106,9 @@ class _Importer:
     """Reads nodes from the raised graph, and types and metadata from the user's own."""
 
     def __init__(
-        self, original: onnx.GraphProto, raised: onnx.GraphProto, folder: Path, opset: int
+        self, original: onnx.GraphProto, raised: onnx.GraphProto, storage: Storage, opset: int
     ) -> None:
-        self.folder, self.opset = folder, opset
+        self.storage, self.opset = storage, opset
         self.origins: dict[str, onnx.NodeProto] = {}
         self.declared: dict[str, onnx.ValueInfoProto] = {}
         for graph in upgrade.graphs(original):
@@ -171,7 +175,7 @@ class _Importer:
         return unique
 
     def _constant(self, name: str, value: onnx.TensorProto) -> Tensor:
-        return gs.Constant(self._unique(name), Stored(value, self.folder))
+        return gs.Constant(self._unique(name), Stored(value, self.storage))
 
     def _variable(
         self, name: str, infos: dict[str, onnx.ValueInfoProto], local: dict[str, Tensor]
@@ -196,8 +200,8 @@ class _Importer:
         if kind == AttributeProto.GRAPH:
             return self.graph(attribute.g, visible, [])
         if kind == AttributeProto.TENSOR:
-            embed(attribute.t, self.folder)
-            return gs.Constant(attribute.t.name, Stored(attribute.t, self.folder))
+            self.storage.embed(attribute.t)
+            return gs.Constant(attribute.t.name, Stored(attribute.t, self.storage))
         if kind == AttributeProto.STRING and attribute.s.isascii():
             return attribute.s.decode()
         if kind in (AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.INTS):

@@ -9,10 +9,10 @@ from pathlib import Path
 import onnx
 import onnx_graphsurgeon as gs
 from onnx import helper
-from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 
 from onnx2trt_plugins.model import export
 from onnx2trt_plugins.model.graph import Graph, Names, Node, Tensor, all_nodes
+from onnx2trt_plugins.model.storage import Storage
 
 Functions = dict[tuple[str, str], onnx.FunctionProto]
 """Local functions by domain and name."""
@@ -26,8 +26,7 @@ class Model:
     functions: Functions = field(default_factory=dict)
     header: onnx.ModelProto = field(default_factory=onnx.ModelProto)
     """The file's fields other than the graph and the functions."""
-    folder: Path = Path()
-    """Where external data lies."""
+    storage: Storage = field(default_factory=Storage)
     data_files: frozenset[Path] = frozenset()
 
     def skeleton(self) -> tuple[onnx.ModelProto, list[onnx.TensorProto]]:
@@ -73,18 +72,5 @@ class Model:
     ) -> onnx.ModelProto:
         proto.graph.initializer.extend(weights)
         for tensor in proto.graph.initializer:
-            embed(tensor, self.folder)
+            self.storage.embed(tensor)
         return proto
-
-
-def embed(tensor: onnx.TensorProto, folder: Path) -> None:
-    """Move a tensor's external data, if it has any, into the tensor."""
-    if uses_external_data(tensor):
-        for entry in tensor.external_data:
-            # ONNX follows no link; `files.load` has checked where this one leads.
-            if entry.key == "location" and (folder / entry.value).is_symlink():
-                target = (folder / entry.value).resolve()
-                folder, entry.value = target.parent, target.name
-        load_external_data_for_tensor(tensor, str(folder))
-        tensor.ClearField("data_location")
-        tensor.ClearField("external_data")

@@ -19,7 +19,7 @@ from onnx2trt_plugins.model.builder import Builder
 from onnx2trt_plugins.model.facts import Facts, Source
 from onnx2trt_plugins.model.graph import Graph, Node, Tensor
 from onnx2trt_plugins.model.importing import Stored
-from onnx2trt_plugins.model.model import Model, embed
+from onnx2trt_plugins.model.model import Model
 from onnx2trt_plugins.model.precision import precision_of
 from onnx2trt_plugins.ops import op_of
 
@@ -178,7 +178,7 @@ def _convert(model: Model, scope: Graph, members: list[_Member]) -> None:
     ).graph
     borders = {info.name for info in (*part.input, *part.output)}
     halves = {
-        weight.name: gs.Constant(model.names.fresh(weight.name), Stored(weight, model.folder))
+        weight.name: gs.Constant(model.names.fresh(weight.name), Stored(weight, model.storage))
         for weight in part.initializer
     }
 
@@ -233,5 +233,5 @@ def _outline(
         [export.tensor_proto(tensors[name]) for name in weights],
     )
     for weight in graph.initializer:
-        embed(weight, model.folder)
+        model.storage.embed(weight)
     return graph

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -124,6 +125,25 @@ def test_a_crash_in_tensorrt_becomes_a_message(full_tensorrt):
     assert Path("model.engine").read_text() == "old"
 
 
+@pytest.mark.parametrize("fault", ["os.abort()", "os.kill(os.getpid(), 9)", "raise ValueError"])
+def test_a_failed_build_leaves_nothing_behind(full_tensorrt, tmp_path, monkeypatch, fault):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    full_tensorrt.on_build(fault)
+    run(*CONVERT).fails(1, "TensorRT ")
+    assert (models.listing(), models.listing(scratch)) == (["model.onnx"], [])
+
+
+def test_a_kill_between_the_build_and_the_writing_leaves_no_engine():
+    die = (
+        "import os; os.fsync = lambda _: os.kill(os.getpid(), 9); import onnx2trt_plugins.__main__"
+    )
+    models.save("(float[2] x) => (float[2] y) { y = Relu(x) }")
+    done = subprocess.run([sys.executable, "-c", die, *CONVERT], env=environment())
+    assert done.returncode == -signal.SIGKILL
+    _wait_until(lambda: models.listing() == ["model.onnx"])
+
+
 def _wait_until(condition):
     deadline = time.monotonic() + 60
     while not condition():
@@ -163,4 +183,6 @@ def test_a_signal_during_the_build_leaves_nothing_behind(full_tensorrt, tmp_path
     _wait_until(lambda: not _is_running(os.readlink(started)))
     assert models.listing() == ["model.engine", "model.onnx"]
     assert Path("model.engine").read_text() == "old"
-    assert sent == signal.SIGKILL or models.listing(scratch) == []
+    if sent == signal.SIGKILL:  # another process has to remove them
+        _wait_until(lambda: not any(scratch.iterdir()))
+    assert models.listing(scratch) == []

@@ -1,0 +1,92 @@
+"""Weights are read from the model's file only when they are needed."""
+
+import os
+import threading
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+from onnx2trt_plugins.errors import UsageError
+from onnx2trt_plugins.model import files
+from onnx2trt_plugins.model.importing import from_proto
+from onnx2trt_plugins.model.storage import Storage
+from tests.cli import models
+
+
+def mixed():
+    """Large tensors in each place and spelling, at an opset that has to be raised."""
+    rng = np.random.default_rng(0)
+
+    def tensor(name, count, dtype=np.float32):
+        return numpy_helper.from_array(rng.standard_normal(count).astype(dtype), name)
+
+    noted = tensor("noted", 300_001)
+    noted.doc_string, noted.data_location = "after raw_data", onnx.TensorProto.DEFAULT
+    listed = helper.make_tensor("listed", onnx.TensorProto.FLOAT, [3000], rng.random(3000))
+    stored = [noted, listed, tensor("odd", 9001, np.int8), tensor("few", 1000, np.float64)]
+    nodes = [
+        helper.make_node("Constant", [], ["many"], value=tensor("", 5000)),
+        helper.make_node("Constant", [], ["some"], value=tensor("", 1000, np.float64)),
+        helper.make_node(
+            "Mine", [*(t.name for t in stored), "many", "some"], ["y"], domain="mine", table=noted
+        ),
+    ]
+    output = helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [1])
+    opsets = [helper.make_opsetid("", 13), helper.make_opsetid("mine", 1)]
+    return helper.make_model(
+        helper.make_graph(nodes, "g", [], [output], stored), opset_imports=opsets
+    )
+
+
+def test_the_result_is_that_of_reading_the_file_whole():
+    path = models.save(mixed())
+    assert Storage(path).read_model().ByteSize() < 20_000 < path.stat().st_size // 100
+    files.save(files.load(path), "skimmed.onnx")
+    files.save(from_proto(onnx.load(path)), "whole.onnx")
+    assert Path("skimmed.onnx").read_bytes() == Path("whole.onnx").read_bytes()
+    assert files.load(path).to_proto() == from_proto(onnx.load(path)).to_proto()
+
+
+def test_the_copy_for_tensorrt_holds_the_same_weights_aligned():
+    model = files.load(models.save(mixed()))
+    files.save_scratch(model, Path("copy.onnx"))
+    pairs = zip(
+        onnx.load("copy.onnx").graph.initializer, model.to_proto().graph.initializer, strict=True
+    )
+    assert all(np.array_equal(*map(numpy_helper.to_array, pair)) for pair in pairs)
+    stored = onnx.load("copy.onnx", load_external_data=False).graph.initializer
+    offsets = [int(e.value) for t in stored for e in t.external_data if e.key == "offset"]
+    assert len(offsets) >= 3 and not any(offset % 64 for offset in offsets)
+
+
+def test_every_cut_of_a_file_is_refused():
+    whole = models.weighted().SerializeToString()
+    for size in [*range(0, 300, 7), *range(300, len(whole) - 10, 997)]:
+        Path("model.onnx").write_bytes(whole[:size])
+        with pytest.raises(UsageError, match="not an ONNX model"):
+            files.load("model.onnx")
+
+
+def test_a_file_that_is_overwritten_meanwhile_gives_no_mixed_output():
+    os.utime(models.save(models.weighted()), (0, 0))
+    model = files.load("model.onnx")
+    models.save(models.weighted(seed=1))
+    with pytest.raises(UsageError, match="changed while it was being read"):
+        files.save(model, "new.onnx")
+    assert models.listing() == ["model.onnx"]
+
+
+def test_a_file_that_is_replaced_meanwhile_keeps_its_weights():
+    model = files.load(models.save(models.weighted()))
+    models.save(models.weighted(seed=1), "other.onnx").replace("model.onnx")
+    assert model.to_proto().graph.initializer == models.weighted().graph.initializer
+
+
+def test_a_model_may_come_through_a_pipe():
+    os.mkfifo("pipe")
+    feed = Path("pipe").write_bytes
+    threading.Thread(target=feed, args=[models.weighted().SerializeToString()], daemon=True).start()
+    assert files.load("pipe").to_proto().graph.initializer == models.weighted().graph.initializer
