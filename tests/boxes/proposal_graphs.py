@@ -211,6 +211,10 @@ class Writer:
             x = b.Min(x, 30 + s.amount)
         return b.Add(x, s.amount) if self.changed("offset after clip", index) else x
 
+    def compare(self, test, value, threshold):
+        result = self.b.one(test.removeprefix("Not "), value, threshold)
+        return self.b.Not(result) if test.startswith("Not ") else result
+
     def passes(self, boxes, scores):
         b, s, tests = self.b, self.s, []
         for axis in (0, 1) if s.size_test else ():
@@ -218,11 +222,11 @@ class Writer:
             size = b.Add(b.Sub(self.column(boxes, axis + 2), near), s.plus_one)
             least = s.min_size + 1e-4 * self.changed("one size limit", axis, 2) * toward_change(s)
             test = flipped(s.size_test) if self.changed("one size test", axis, 2) else s.size_test
-            tests.append(b.one(test, size, b.Mul(limits[2], least) if s.info else least))
+            tests.append(self.compare(test, size, b.Mul(limits[2], least) if s.info else least))
             if s.center_inside:
                 tests.append(b.Less(b.Add(near, b.Div(size, 2.0)), limits[axis]))
         if s.score_test and not s.padded:
-            tests.append(b.one(s.score_test, scores, s.threshold))
+            tests.append(self.compare(s.score_test, scores, s.threshold))
         if self.changed("upper score limit"):
             tests.append(b.Less(scores, s.threshold + 0.02))
         mask = tests[0]

@@ -46,13 +46,13 @@ DECLINED = {
     "ranked by fewer classes": ROWS,
     "ranked by the worst class": ROWS,
     "worst first": ("retinanet", *ROWS),
-    "one count": ("retinanet", "mmdet retinanet"),
     "sorted by x": ROWS,
 }
 # Changes that may stay in front of the op, or behind it.
 EXPRESSED = {
     "swapped channels": ALL,
     "one class weighted": ALL,
+    "one count": ("retinanet", "mmdet retinanet"),
     "labels from a table": LISTS,
     "boxes used elsewhere": ALL,
     "one clamp": ("yolo", "mmdet"),
@@ -137,6 +137,9 @@ MISREADINGS = [
     ("torchvision", {"score_test": "ge"}),
     ("torchvision", {"score_threshold": 0.3751}),
     ("torchvision", {"size_test": "gt"}),
+    ("torchvision", {"size_test": "not_lt"}),
+    ("torchvision", {"score_test": "not_le"}),
+    ("mmdet", {"score_test": "not_le"}),
     ("torchvision", {"min_size": 16.0001}),
     ("torchvision", {"background": "last"}),
     ("torchvision", {"max_detections": 31}),

@@ -272,7 +272,7 @@ class Algebra:
         return None
 
     def comparison(self, ids: Array) -> tuple[str, Array, Array] | None:
-        """`gt` or `ge`, the side that must be larger, and the other side."""
+        """`gt` or `ge`, the side that must be larger, and the other side; NaN aside."""
         op = self.trace.op(ids)
         if op not in ("Not", "Or", "Greater", "GreaterOrEqual", *_FLIPPED):
             return None
@@ -284,6 +284,12 @@ class Algebra:
             return self._or_equal(*operands) or self._or_equal(*operands[::-1])
         larger, smaller = operands[::-1] if op in _FLIPPED else operands
         return "ge" if op.endswith("Equal") else "gt", larger, smaller
+
+    def holds_for_nan(self, ids: Array) -> bool:
+        """The result of a `comparison` when a side is NaN."""
+        op = self.trace.op(ids)
+        inner = op in ("Not", "Or") and any(map(self.holds_for_nan, self.trace.operands(ids)))
+        return inner != (op == "Not")
 
     def _or_equal(self, strict: Array, equal: Array) -> tuple[str, Array, Array] | None:
         found = self.comparison(strict)

@@ -16,7 +16,7 @@ from onnx2trt_plugins.rewrite.boxes.algebra import strip
 from onnx2trt_plugins.rewrite.boxes.boundary import describe
 from onnx2trt_plugins.rewrite.boxes.choices import Array, Selection
 from onnx2trt_plugins.rewrite.boxes.counts import limit, top_k_cap
-from onnx2trt_plugins.rewrite.boxes.stage import LEVEL, Level, Stage, agreed
+from onnx2trt_plugins.rewrite.boxes.stage import LEVEL, Level, Stage
 
 
 @dataclass(frozen=True)
@@ -134,8 +134,11 @@ def ranks_logits(stage: Stage, step: Step, index: int) -> bool:
     raise Declined(f"{describe(step.selection.node)} ranks by something other than the score")
 
 
-def read_selection(stage: Stage, steps: Sequence[Step]) -> dict[str, Any]:
-    """`pre_n`, `merged_n`, `rank_logits` and `filter_first`; each level gets its filters."""
+def read_selection(stage: Stage, steps: Sequence[Step], order: Sequence[int]) -> dict[str, Any]:
+    """The counts, `rank_logits` and `filter_first`.
+
+    Each level gets its filters, and the stage its levels in the given order.
+    """
     count = len(stage.levels)
     own: dict[int, Step] = {}
     merged: Step | None = None
@@ -150,6 +153,7 @@ def read_selection(stage: Stage, steps: Sequence[Step]) -> dict[str, Any]:
                 if stage.levels[index].filters.read(mask):
                     early.add(index not in own and merged is None)
             continue
+        stage.drops_nan_first |= any(stage.levels[i].filters.drops_nan for i in step.levels)
         logits |= {ranks_logits(stage, step, index) for index in step.levels}
         if merged is None and len(step.levels) == 1 and step.levels[0] not in own:
             own[step.levels[0]] = step
@@ -160,26 +164,34 @@ def read_selection(stage: Stage, steps: Sequence[Step]) -> dict[str, Any]:
     if len(logits) > 1 or len(early) > 1:
         raise Declined("the steps do not agree on what they rank, or on when they filter")
     rank_logits = True in logits
-    pre_n = _per_level(stage, own, rank_logits) if own else math.inf
+    caps = _per_level(stage, own, rank_logits)
+    pre_n, stage.levels = max(caps), [stage.levels[index] for index in order]
+    lower = tuple(int(caps[index]) if caps[index] < pre_n else 0 for index in order)
     merged_n = merged.cap if merged else math.inf
     # Sorting all of a list changes nothing, except in the order of logits with equal sigmoids.
     unlimited = INT32_MAX if rank_logits else 0
     return {
-        "pre_n": int(pre_n) if pre_n < math.inf else unlimited * bool(own),
+        "pre_n": int(pre_n)
+        if pre_n < math.inf
+        else INT32_MAX
+        if any(lower)
+        else unlimited * bool(own),
+        "level_pre_n": lower if any(lower) else (),
         "merged_n": int(merged_n) if merged_n < math.inf else unlimited * bool(merged),
         "rank_logits": rank_logits,
         "filter_first": True in early and bool(own or merged),
     }
 
 
-def _per_level(stage: Stage, own: dict[int, Step], rank_logits: bool) -> float:
+def _per_level(stage: Stage, own: dict[int, Step], rank_logits: bool) -> list[float]:
     """Of a fixed-size level with fewer rows than the count, the exporter may have folded both."""
-    most = max(step.cap for step in own.values())
+    most = max((step.cap for step in own.values()), default=math.inf)
+    if rank_logits and 0 < len(own) < len(stage.levels):
+        raise Declined("only some of the levels are sorted by their logits")
 
     def cap(index: int, level: Level) -> float:
-        step, rows = own.get(index), level.length
-        takes_all = step.cap >= rows if step else not rank_logits
-        fixed = not level.anchors.dynamic and rows <= most
-        return most if takes_all and fixed else step.cap if step else 0
+        kept = own[index].cap if index in own else math.inf
+        takes_all = not level.anchors.dynamic and kept >= level.length
+        return max(most, level.length) if takes_all else kept
 
-    return agreed((cap(*pair) for pair in enumerate(stage.levels)), "how many boxes they keep")
+    return [cap(*pair) for pair in enumerate(stage.levels)]

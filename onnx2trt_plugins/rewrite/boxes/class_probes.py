@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from onnx2trt_plugins.rewrite.boxes.choices import Array
+from onnx2trt_plugins.rewrite.boxes.classes import ClassLevel
 from onnx2trt_plugins.rewrite.boxes.columns import Column, Entry
 from onnx2trt_plugins.rewrite.boxes.heads import Sizes
-from onnx2trt_plugins.rewrite.boxes.probes import EXTENT, Probes
+from onnx2trt_plugins.rewrite.boxes.probes import EXTENT, Probes, selection_counts
 from onnx2trt_plugins.rewrite.boxes.stage import Stage
 from onnx2trt_plugins.rewrite.proof import Case, around
 
@@ -22,7 +23,7 @@ class ClassProbes(Probes):
     """Adds cases of a few placed boxes: at the size limit, and at the IoU threshold."""
 
     def __init__(self, stage: Stage, settings: Mapping[str, Any]) -> None:
-        counts = [settings["pre_n"], settings["merged_n"] // settings["levels"]]
+        counts = selection_counts(settings)
         super().__init__(stage, settings, counts)
         # Scores on both sides of the threshold must fit within every count.
         fewest = min(filter(None, [*counts, settings["max_detections"] // settings["levels"], 1e9]))
@@ -48,6 +49,11 @@ class ClassProbes(Probes):
             for least in around(self.settings["min_size"] - self.settings["size_plus_one"]):
                 layouts.append([(least, _SIDE), (_SIDE, least)])
         return {f"placed {index}": layout for index, layout in enumerate(layouts)}
+
+    def _nan_classes(self) -> slice:
+        """ONNX does not say which of a row's scores is the best if only some are NaN."""
+        level = self.stage.levels[0]
+        return slice(None if isinstance(level, ClassLevel) and level.table.shape[1] > 1 else 2)
 
     def _kinds(self) -> list[str]:
         return [*super()._kinds(), *self._placed]

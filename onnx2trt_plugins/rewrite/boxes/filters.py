@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 
 from onnx2trt_plugins.errors import Declined
+from onnx2trt_plugins.ops.ranking import NAN_PASSING
 from onnx2trt_plugins.rewrite.boxes.algebra import Algebra, Poly, strip
 from onnx2trt_plugins.rewrite.boxes.boundary import REDUCTIONS
 from onnx2trt_plugins.rewrite.boxes.choices import Array
 from onnx2trt_plugins.rewrite.boxes.decode import Decode
+
+_PASSING_NAN = {plain: test for test, plain in NAN_PASSING.items()}
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Filters:
     score: Array | None
     threshold: tuple[float, str] | None = None
     """The value, and `ge` or `gt`: of two, the larger pair is the stricter."""
+    drops_nan: bool = False
+    """Whether a test on the score fails NaN."""
     sizes: dict[int, SizeTest] = field(default_factory=dict)
     centers: dict[int, tuple[Poly, bool]] = field(default_factory=dict)
     """The limit, and whether the width has 1 added."""
@@ -50,7 +55,8 @@ class Filters:
             if test == "gt" and not passes and self._counts_failures(larger, smaller):
                 return self._read_all(trace.reduced(larger).T, False)
             opposite = "ge" if test == "gt" else "gt"
-            return self._compare(*comparison if passes else (opposite, smaller, larger))
+            wanted = comparison if passes else (opposite, smaller, larger)
+            return self._compare(*wanted, self.algebra.holds_for_nan(mask) == passes)
         joins = ("And", "ReduceMin", "Cast") if passes else ("Or", "ReduceMax", "Cast")
         if op not in joins or not self._is_truth(mask):
             raise Declined(f"a filter, from {trace.name(mask)}, is not a series of comparisons")
@@ -76,25 +82,29 @@ class Filters:
             return self._is_truth(trace.operands(ids)[0])
         return trace.facts[block.tensor].dtype == np.bool_
 
-    def add_threshold(self, value: float, test: str) -> None:
+    def add_threshold(self, value: float, test: str, passes_nan: bool = False) -> None:
+        self.drops_nan |= not passes_nan
         self.threshold = max(self.threshold or (value, test), (value, test))
 
-    def _compare(self, test: str, larger: Array, smaller: Array) -> bool:
+    def _compare(
+        self, test: str, larger: Array, smaller: Array, passes_nan: bool, of_min: bool = False
+    ) -> bool:
         algebra, trace = self.algebra, self.algebra.trace
         low = algebra(smaller)
         if self.score is not None and np.array_equal(strip(trace, larger), self.score):
             if low.number is None:
                 raise Declined("the score threshold is not a constant")
-            self.add_threshold(low.number, test)
+            self.add_threshold(low.number, test, passes_nan)
             return False
         if (extreme := algebra.extreme(larger)) and extreme[0] == "Min":
-            on_box = [self._compare(test, part, smaller) for part in extreme[1]]
+            on_box = [self._compare(test, part, smaller, passes_nan, True) for part in extreme[1]]
             return any(on_box)
         high, box = algebra(larger), self.decode.box
         for axis in (0, 1):
             extent = box[axis + 2] - box[axis]
             if (added := (high - extent).number) is not None:
-                _set_once(self.sizes, axis, _size_test(test, low, added))
+                name = "min_" * of_min + _PASSING_NAN[test] if passes_nan else test
+                _set_once(self.sizes, axis, _size_test(name, low, added))
                 return True
             added = (low - box[axis] - extent * 0.5).number
             if test == "gt" and added in (0, 0.5):
@@ -126,6 +136,7 @@ class Filters:
 
     def score_attributes(self) -> dict[str, Any]:
         value, test = self.threshold or (0.0, "none")
+        test = _PASSING_NAN[test] if self.threshold and not self.drops_nan else test
         return {"score_test": test, "score_threshold": value}
 
     @property

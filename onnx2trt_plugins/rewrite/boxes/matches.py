@@ -15,6 +15,8 @@ from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.facts import Facts
 from onnx2trt_plugins.model.graph import Node, Tensor
+from onnx2trt_plugins.ops.ranking import NAN_PASSING
+from onnx2trt_plugins.ops.suppression import level_counts
 from onnx2trt_plugins.rewrite.boxes import outputs, results, sampling
 from onnx2trt_plugins.rewrite.boxes.choices import Array
 from onnx2trt_plugins.rewrite.boxes.columns import matrix
@@ -111,16 +113,17 @@ def slots(
     most = settings["max_per_group"] or math.inf
     apart = settings["nms_groups"] == "separate"
     if ending.padded:
-        passes_zero = (settings["score_threshold"], settings["score_test"]) < (0, "gt")
-        if passes_zero or settings["score_test"] == "none":
+        test = NAN_PASSING.get(settings["score_test"], settings["score_test"])
+        if (settings["score_threshold"], test) < (0, "gt") or test == "none":
             raise Declined("a box with a score of 0 would be sorted among the padding")
     if ending.padded or apart:
         if ending.cap == math.inf:
             raise Declined("nothing limits the number of rows of the batch")
         if apart or most < ending.cap:
             return {name: int(ending.cap)}
-    pre_n = settings["pre_n"] or math.inf
-    rows = [pre_n if x.anchors.dynamic else min(pre_n, x.length) for x in stage.levels]
+    counts = level_counts(settings["pre_n"], settings["level_pre_n"], len(stage.levels))
+    lengths = (math.inf if x.anchors.dynamic else x.length for x in stage.levels)
+    rows = [min(own or math.inf, length) for own, length in zip(counts, lengths, strict=True)]
     count = min(ending.cap, most)
     count = count if count < math.inf else min(sum(rows), settings["merged_n"] or math.inf)
     if count >= 2**24:

@@ -20,11 +20,12 @@ from onnx2trt_plugins.rewrite.boxes.stage import Stage
 from onnx2trt_plugins.rewrite.boxes.trace import leaf_shape
 from onnx2trt_plugins.rewrite.proof import Case, close, exact
 
-KINDS = ("crowd", "edges", "threshold", "nothing")
+KINDS = ("crowd", "edges", "threshold", "nothing", "nan")
 """crowd: boxes of all sizes, some past each clamp and side, with ties; more survive than any count.
 edges: most boxes are dropped, so those at each count and at the size limit come out.
 threshold: nearly all scores fail; a few are at the threshold or a float or two from it.
-nothing: every score fails and every box lies outside the image."""
+nothing: every score fails and every box lies outside the image.
+nan: nearly all scores fail; a few are NaN, and a few that pass have NaN in their box."""
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -38,6 +39,11 @@ EXTENT = 256.0
 _SCALE = 1.25
 _DISTINCT_CELLS = 2053
 """Deltas repeat after this many cells, a prime, so that large maps are quick to fill."""
+
+
+def selection_counts(settings: Mapping[str, Any]) -> list[int]:
+    """Each number of a level's best rows that a stage keeps before NMS."""
+    return [settings["pre_n"], *settings["level_pre_n"], settings["merged_n"] // settings["levels"]]
 
 
 class Probes:
@@ -109,6 +115,8 @@ class Probes:
             sizes = heads.sizes_at(case[heads.deltas.view.tensor.name].shape) or heads.sizes
             scores, rank = self._scores(kind, sizes, level.has_sigmoid)
             deltas = self._deltas(kind, index, sizes, rank)
+            if kind == "nan":
+                self._add_nan(scores, deltas, index)
             _put(case, heads.deltas, deltas[..., np.argsort(heads.channels)], "nhwaqk")
             if heads.scores:
                 _put(case, heads.scores, scores, "nhwac")
@@ -120,6 +128,26 @@ class Probes:
                 if (column := self._column(case, entry)) is not None:
                     column[:] = value * (1 - np.arange(len(column)) % 4 / 8)
         return case
+
+    def _add_nan(self, scores: Array, deltas: Array, level: int) -> None:
+        """To rows near the middle, which get their anchors as boxes and so pass a size filter."""
+        rows, classes = math.prod(scores.shape[1:-1]), self._nan_classes()
+        scores, deltas = (
+            scores.reshape(-1, rows, scores.shape[-1]),
+            deltas.reshape(len(scores), rows, -1, 4),
+        )
+        chosen = self.rng.integers(rows // 4, rows - rows // 4, 8)
+        if self.settings["coding"] == "center_size":
+            given = self.stage.levels[level].decode.deltas
+            deltas[:, chosen] = [-delta.mean / delta.scale for delta in given]
+        scores[:, chosen[:4], classes] = np.nan
+        scores[:, chosen[4:], classes] = abs(scores).max(initial=0, where=scores == scores) + 1
+        deltas[:, chosen[4:6], :, 0] = deltas[:, chosen[5:7], :, 3] = np.nan
+        if self.settings["coding"] == "center_size":
+            deltas[:, chosen[4], :, 3] = -8 / given[3].scale  # NaN wide, and too low
+
+    def _nan_classes(self) -> slice:
+        return slice(None)
 
     def _image_size(self, case: Case) -> list[float]:
         """A little less than the anchors cover, so that each side clips some boxes."""
@@ -214,6 +242,8 @@ class Probes:
         for index, bound in enumerate(filter(math.isfinite, self.settings["size_clamp"])):
             chosen = abs(luck - 0.1 - 0.04 * index) < 0.02
             values[..., 2:] = np.where(chosen, bound + np.round(unit[..., 2:] * 3), values[..., 2:])
+            # One side stays by the anchor's centre, where the clip does not hide it.
+            values[..., :1] = np.where(chosen, math.exp(min(bound, 2)) / 2, values[..., :1])
         if kind == "edges":
             self._at_size_limit(values, level, luck)
         return values

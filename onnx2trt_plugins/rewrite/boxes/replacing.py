@@ -8,12 +8,14 @@ from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.facts import Facts, Source
 from onnx2trt_plugins.model.graph import Tensor
+from onnx2trt_plugins.rewrite.boxes import nan_order
 from onnx2trt_plugins.rewrite.boxes.accounting import account
 from onnx2trt_plugins.rewrite.boxes.boundary import MEASURES, describe
 from onnx2trt_plugins.rewrite.boxes.counts import nodes_of
 from onnx2trt_plugins.rewrite.boxes.probes import Probes
 from onnx2trt_plugins.rewrite.boxes.trace import Trace
 from onnx2trt_plugins.rewrite.context import Edit
+from onnx2trt_plugins.rewrite.proof import prove
 
 
 def replace_stage(
@@ -26,9 +28,12 @@ def replace_stage(
     trace, roots = probes.stage.trace, probes.roots()
     measured = _measured(trace, old, roots)
     names = {tensor.name for tensor in (*roots, *measured)}
-    account(trace, nodes_of(trace, old, lambda t: t.name in names), old, probes.stage.blocks)
-    cases = probes.cases(samples, measured)
-    edit.replace(old, new, inputs=[*roots, *measured], cases=cases, compare=probes.compare)
+    nodes = nodes_of(trace, old, lambda t: t.name in names)
+    account(trace, nodes, old, probes.stage.blocks)
+    original, candidate = (edit.cut([*roots, *measured], ends) for ends in (old, new))
+    nan_order.settle(original, nodes, trace.facts)
+    proved = prove(original, candidate, probes.cases(samples, measured), probes.compare)
+    edit.commit(old, new, cases=proved)
     # That the same stage is not another op is no news.
     findings = edit.ctx.findings
     stale = ("declined", "RegionProposals", edit.label)

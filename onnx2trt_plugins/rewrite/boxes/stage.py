@@ -122,6 +122,8 @@ class Stage:
         self.order = "hwa"
         self.window = slice(None)
         """The rows in use, where one list holds those of several images."""
+        self.drops_nan_first = False
+        """A filter drops NaN scores before a top-k, in which they would take the first places."""
 
     def identify(self, ids: Array) -> Array:
         """The code of the row that each element is computed from, or -1."""

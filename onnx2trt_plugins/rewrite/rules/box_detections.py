@@ -144,8 +144,7 @@ def _selection(
     places = np.concatenate(followed)
     for level in levels:
         level.repeats, level.place = repeats, places[level.share]
-    settings = chain.read_selection(stage, steps)
-    stage.levels = [levels[index] for index in order]
+    settings = chain.read_selection(stage, steps, order)
     if settings.pop("rank_logits") or settings.pop("filter_first"):
         raise Declined("the best boxes are chosen by logits, or after a filter on their size")
     settings |= {"levels": len(levels), "select": "rows" if scoring.kind == "rows" else "pairs"}

@@ -17,7 +17,7 @@ from onnx2trt_plugins.rewrite.boxes.algebra import uniform
 from onnx2trt_plugins.rewrite.boxes.choices import Array
 from onnx2trt_plugins.rewrite.boxes.landmarks import sources
 from onnx2trt_plugins.rewrite.boxes.matches import Match
-from onnx2trt_plugins.rewrite.boxes.probes import Probes
+from onnx2trt_plugins.rewrite.boxes.probes import Probes, selection_counts
 from onnx2trt_plugins.rewrite.boxes.stage import Level, Stage, agreed, split_levels
 from onnx2trt_plugins.rewrite.boxes.starts import gives_labels
 from onnx2trt_plugins.rewrite.boxes.trace import Trace
@@ -68,8 +68,7 @@ def _read_levels(
         images.append(chain.image_of(stage, final[0]))
         steps = chain.read_steps(stage, node.inputs[:2], images[-1])
         order, _ = chain.follow(stage, steps, final, images[-1])
-    settings = chain.read_selection(stage, steps)
-    stage.levels = [levels[index] for index in order]
+    settings = chain.read_selection(stage, steps, order)
     settings |= _suppression(stage, node, [shifts[index] for index in order])
     ending = matches.read_ending(trace, node, boxes)
     if ending.batched and images != list(range(levels[0].heads.sizes["n"])):
@@ -111,7 +110,13 @@ def _replace(ctx: Context, samples: list[Facts], group: Sequence[Match]) -> None
     with matches.attempt(ctx, OP, group) as edit:
         settings, info = matches.joint_settings(edit, group)
         op = RegionProposals(**settings)
-        boxes, scores, count = op.add(edit, *first.stage.inputs(edit, first.sigmoid, info))
-        probes = Probes(first.stage, settings, [op.pre_n, op.merged_n // op.levels])
+        inputs = first.stage.inputs(edit, first.sigmoid, info)
+        if first.stage.drops_nan_first and not op.filter_first:
+            lowest = np.array(-np.inf, edit.dtype(inputs[0]))
+            inputs[: op.levels] = [
+                edit.Where(edit.IsNaN(x), lowest, x) for x in inputs[: op.levels]
+            ]
+        boxes, scores, count = op.add(edit, *inputs)
+        probes = Probes(first.stage, settings, selection_counts(settings))
         fields = {"boxes": boxes, "scores": scores}
         matches.replace(edit, group, fields, count, probes, samples)
