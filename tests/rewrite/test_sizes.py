@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from onnx2trt_plugins.errors import ConversionError, UsageError
+from onnx2trt_plugins.model import extremes
 from tests.rewrite.graphs import normal, parse, profile, rewrite
 
 RESIZE = """m (float[1,1,h,w] x) => (float[?,?,?,?] y) {
@@ -24,6 +25,22 @@ def test_a_bound_is_the_largest_size_and_changes_no_result():
     shapes = itertools.product(range(3, 10), range(4, 8))
     sizes = [result.agrees(x=normal(1, 1, *shape))[0].shape[2:] for shape in shapes]
     assert bound == np.max(sizes, axis=0).tolist() == [18, 18]
+
+
+@pytest.mark.parametrize("block", [1, 50, 2**18])
+def test_a_profile_that_is_tried_in_blocks_gives_the_same_bounds(monkeypatch, block):
+    """The second Resize starts from what the first was found to give, and from a side alone."""
+    monkeypatch.setattr(extremes, "_BLOCK", block)
+    text = RESIZE.replace(
+        "y = Resize(x, , , sizes)",
+        """r = Resize(x, , , sizes)
+        t = Shape<start=2>(r) u = Cast<to=1>(t) v = Div(u, eight) c = Ceil(v) i = Cast<to=7>(c)
+        j = Add(i, s) again = Concat<axis=0>(ones, j) y = Resize(r, , , again)""",
+    )
+    model = parse(text, eight=8.0, ones=[1, 1])
+    result = rewrite(model, profiles=profile(x=((1, 1, 3, 4), (1, 1, 41, 30))))
+    bounds = [node.inputs[1].values.tolist()[2:] for node in result.nodes if node.op == "Min"]
+    assert bounds == [[82, 80], [11 + 41, 10 + 30]]
 
 
 def test_a_bound_follows_a_new_profile():
