@@ -1,17 +1,22 @@
 """Time and memory of the command line and the Python functions, on two CPU cores.
 
-MODEL is listed in the shapes.json beside it, as models/export_detectors.py leaves it.
+MODEL is listed in the shapes.json beside it, as models/export_detectors.py leaves it. The cases
+take turns, so that a slow minute of the machine hits all alike, and each one's fastest run counts.
+"Less the build" leaves out only the time inside TensorRT's parser and builder: loading TensorRT
+and writing the engine count as ours.
 """
 
 from __future__ import annotations
 
+import compileall
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +24,7 @@ import click
 import onnx
 from onnx import compose, helper
 
+import onnx2trt_plugins
 from onnx2trt_plugins.model.files import atomic
 
 TOOL = (sys.executable, "-m", "onnx2trt_plugins")
@@ -26,9 +32,7 @@ POLYGRAPHY = (
     *(sys.executable, Path(sys.executable).with_name("polygraphy"), "surgeon", "sanitize"),
     *("--fold-constants", "--no-onnxruntime-shape-inference"),
 )
-CALL = (
-    "import json, sys, onnx2trt_plugins as p; p.rewrite(*sys.argv[1:3], **json.loads(sys.argv[3]))"
-)
+CALL = "import json, sys, onnx2trt_plugins as p; getattr(p, sys.argv[1])(**json.loads(sys.argv[2]))"
 COPIES = 10
 
 
@@ -39,18 +43,15 @@ class Usage(NamedTuple):
     """The peak resident memory of the largest process."""
 
 
-def usage(*command: Any, runs: int = 3) -> Usage:
-    """The fastest of several runs. GNU time measures, as our own child inherits our peak."""
-    measured = []
+def usage(command: list[Any]) -> Usage:
+    """GNU time measures, as our own child inherits our peak."""
     with tempfile.NamedTemporaryFile() as log:
-        for _ in range(runs):
-            timed = ["time", "-f", "%e %U %S %M", "-o", log.name, *map(str, command)]
-            done = subprocess.run(timed, capture_output=True, text=True)
-            if done.returncode:
-                raise click.ClickException(f"{shlex.join(timed)} failed:\n{done.stderr}")
-            wall, user, system, kilobytes = map(float, Path(log.name).read_text().split())
-            measured.append(Usage(wall, round(user + system, 2), round(kilobytes * 1024 / 1e6)))
-    return min(measured)
+        timed = ["time", "-f", "%e %U %S %M", "-o", log.name, *map(str, command)]
+        done = subprocess.run(timed, capture_output=True, text=True)
+        if done.returncode:
+            raise click.ClickException(f"{shlex.join(timed)} failed:\n{done.stderr}")
+        wall, user, system, kilobytes = map(float, Path(log.name).read_text().split())
+    return Usage(wall, round(user + system, 2), round(kilobytes * 1024 / 1e6))
 
 
 def write_copies(model: Path, output: Path) -> None:
@@ -89,51 +90,76 @@ def row(
     return {"case": case, **used._asdict(), **rounded, "met": all(verdicts) if verdicts else None}
 
 
-def measure(model: Path, folder: Path) -> Iterator[dict[str, Any]]:
+def commands(model: Path, folder: Path, out: Path) -> dict[str, list[Any]]:
+    """Writes further inputs into `folder`; the commands write into `out`."""
     shapes = json.loads(model.with_name("shapes.json").read_text())[model.name]
-    out, copies, external = (folder / f"{name}.onnx" for name in ("out", "copies", "external"))
-    memory = 2 * model.stat().st_size / 1e6 + 400
-
-    yield row("`--help`", usage(*TOOL, "--help", runs=10), 0.2)
-    peer = usage(*POLYGRAPHY, model, "-o", out)
-    yield row("`polygraphy surgeon sanitize`", peer)
-    once = usage(*TOOL, "rewrite", model, "-o", out, *flags(shapes))
-    yield row("`rewrite`", once, peer.seconds / 2, memory)
-    keywords = json.dumps({f"{end}_shapes": text for end, text in shapes.items()})
-    called = usage(sys.executable, "-c", CALL, model, out, keywords)
-    yield row("`rewrite()` in Python", called, peer.seconds / 2, memory)
-
+    copies, external = folder / "copies.onnx", folder / "external.onnx"
     onnx.save(onnx.load(model), external, save_as_external_data=True, location="external.data")
-    used = usage(*TOOL, "rewrite", external, "-o", out, *flags(shapes))
-    yield row("`rewrite`, weights in external data", used, megabytes=400)
-
     write_copies(model, copies)
     each = {end: ",".join(f"{i}_{text}" for i in range(COPIES)) for end, text in shapes.items()}
-    used = usage(*TOOL, "rewrite", copies, "-o", out, *flags(each), runs=1)
-    yield row("`rewrite`, ten times the nodes", used, 12 * once.seconds, memory)
+    new, engine, report = out / "new.onnx", out / "new.engine", out / "report.json"
 
-    used = usage(*TOOL, "inspect", model, *flags(shapes))
-    yield row("`inspect`, TensorRT's parser included", used, peer.seconds / 2, memory)
-    report = folder / "report.json"
-    outputs = "-o", folder / "out.engine", "--report", report
-    used = usage(*TOOL, "convert", model, *outputs, *flags(shapes), runs=1)
-    yield row("`convert`, TensorRT's build included", used)
-    rest = round(used.seconds - json.loads(report.read_text())["engine"]["build_seconds"], 2)
-    yield row("`convert`, less the build", Usage(rest, 0, 0), peer.seconds / 2)
+    def call(verb: str, **paths: Path) -> list[Any]:
+        keywords = {f"{end}_shapes": text for end, text in shapes.items()}
+        arguments = json.dumps({"model": model, **paths, **keywords}, default=str)
+        return [sys.executable, "-c", CALL, verb, arguments]
+
+    return {
+        "help": [*TOOL, "--help"],
+        "peer": [*POLYGRAPHY, model, "-o", new],
+        "rewrite": [*TOOL, "rewrite", model, "-o", new, *flags(shapes)],
+        "rewrite()": call("rewrite", output=new),
+        "external": [*TOOL, "rewrite", external, "-o", new, *flags(shapes)],
+        "copies": [*TOOL, "rewrite", copies, "-o", new, *flags(each)],
+        "inspect": [*TOOL, "inspect", model, *flags(shapes)],
+        "inspect()": call("inspect"),
+        "convert": [*TOOL, "convert", model, "-o", engine, "--report", report, *flags(shapes)],
+        "convert()": call("convert", output=engine, report=report),
+    }
+
+
+def fastest_runs(model: Path, folder: Path, rounds: int) -> dict[str, Usage]:
+    out = folder / "out"
+    runs: dict[str, list[Usage]] = defaultdict(list)
+    for name, command in [*commands(model, folder, out).items()] * rounds:
+        out.mkdir()
+        runs[name].append(used := usage(command))
+        if (report := out / "report.json").exists():
+            build = json.loads(report.read_text())["engine"]["build_seconds"]
+            runs[f"{name} less"].append(Usage(round(used.seconds - build, 2), 0, 0))
+        shutil.rmtree(out)
+    return {name: min(usages) for name, usages in runs.items()}
+
+
+def rows(used: dict[str, Usage], model: Path) -> list[dict[str, Any]]:
+    half, memory = used["peer"].seconds / 2, 2 * model.stat().st_size / 1e6 + 400
+    return [
+        row("`--help`", used["help"], 0.2),
+        row("`polygraphy surgeon sanitize`", used["peer"]),
+        row("`rewrite`", used["rewrite"], half, memory),
+        row("`rewrite()` in Python", used["rewrite()"], half, memory),
+        row("`rewrite`, weights in external data", used["external"], megabytes=400),
+        row("`rewrite`, ten times the nodes", used["copies"], 12 * used["rewrite"].seconds, memory),
+        row("`inspect`, TensorRT's parser included", used["inspect"], half, memory),
+        row("`inspect()` in Python", used["inspect()"], half, memory),
+        row("`convert`, TensorRT's build included", used["convert"]),
+        row("`convert`, less the build", used["convert less"], half),
+        row("`convert()` in Python, less the build", used["convert() less"], half),
+    ]
 
 
 @click.command(help=__doc__)
 @click.argument("model", type=click.Path(exists=True, path_type=Path))
 @click.option("-o", "output", type=click.Path(path_type=Path), help="The JSON file to write.")
-def main(model: Path, output: Path | None) -> None:
+@click.option("--rounds", type=click.IntRange(1), default=5, help="Runs of each case. Default: 5.")
+def main(model: Path, output: Path | None, rounds: int) -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-    rows = []
+    compileall.compile_dir(onnx2trt_plugins.__path__[0], quiet=1)  # as pip does for the peer
     with tempfile.TemporaryDirectory() as folder:
-        for result in measure(model, Path(folder)):
-            click.echo(result)
-            rows.append(result)
+        cases = rows(fastest_runs(model, Path(folder), rounds), model)
+    click.echo("\n".join(map(str, cases)))
     if output:
-        contents = {"model": model.name, "model_bytes": model.stat().st_size, "cases": rows}
+        contents = {"model": model.name, "model_bytes": model.stat().st_size, "cases": cases}
         with atomic(output) as temporary:
             temporary.write_text(json.dumps(contents, indent=1) + "\n")
 
