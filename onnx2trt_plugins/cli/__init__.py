@@ -1,5 +1,7 @@
 """The command line: it parses, calls `api` and prints."""
 
+import atexit
+import gc
 import importlib
 import os
 import signal
@@ -50,6 +52,9 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         """Turns every failure into one message and an exit code."""
+        # A graph is many long-lived objects: searching them for garbage takes a sixth of a run.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
         # A CI runner cancels, or a terminal closes; unwinding removes the temporary files.
         previous = {
             number: signal.signal(number, lambda number, _: sys.exit(128 + number))

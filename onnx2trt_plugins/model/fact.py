@@ -54,8 +54,8 @@ class Fact:
     @property
     def static_shape(self) -> tuple[int, ...] | None:
         """The shape if it holds no symbol."""
-        sizes = tuple(d for d in self.shape or () if isinstance(d, int))
-        return sizes if len(sizes) == self.rank else None
+        static = self.shape is not None and {int}.issuperset(map(type, self.shape))
+        return self.shape if static else None  # type: ignore[return-value]
 
     @property
     def size(self) -> float:
@@ -79,7 +79,11 @@ def known(value: np.ndarray, source: Source) -> Fact:
 
 
 def source_of(dims: Iterable[Dim]) -> Source:
-    return max((_MARKS[d[0]] for d in dims if isinstance(d, str)), default=Source.CONSTANT)
+    source = Source.CONSTANT
+    for dim in dims:
+        if isinstance(dim, str) and _MARKS[dim[0]] > source:
+            source = _MARKS[dim[0]]
+    return source
 
 
 _MARKS = {"s": Source.SHAPE, "c": Source.COUNT, "d": Source.DATA}

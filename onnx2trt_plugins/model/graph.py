@@ -59,7 +59,7 @@ def label(node: Node) -> str:
 
 
 def subgraphs(node: Node) -> list[Graph]:
-    if gs.Graph not in map(type, node.attrs.values()):
+    if not node.attrs or gs.Graph not in map(type, node.attrs.values()):
         return []
     return [value for _, value in sorted(node.attrs.items()) if isinstance(value, gs.Graph)]
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -81,13 +82,26 @@ def _by_onnx(node: Node, inputs: Sequence[Fact | None], opset: int) -> list[Type
         wanted = index in shaping or (index > 0 and fact.dtype.kind == "i")
         value = fact.value if wanted and fact.size <= MAX_TERMS else None
         given.append((fact.dtype, shape, None if value is None else value.tobytes()))
-    attributes = tuple(export.attribute(*item).SerializeToString() for item in node.attrs.items())
+    attributes = tuple(itertools.starmap(_encoded, node.attrs.items()))
     outputs = tuple(bool(tensor.name) for tensor in node.outputs)
     back: dict[Dim | None, Dim] = {number: symbol for symbol, number in numbers.items()}
     return [
         (dtype, None if dims is None else [back.get(dim, dim) for dim in dims])
         for dtype, dims in _ask_onnx(node.op, attributes, tuple(given), outputs, opset)
     ]
+
+
+def _encoded(name: str, value: Any) -> bytes:
+    if isinstance(value, int | float | str):
+        return _encoded_once(name, value)
+    if isinstance(value, list) and all(type(item) is int for item in value):
+        return _encoded_once(name, tuple(value))
+    return export.attribute(name, value).SerializeToString()
+
+
+@functools.lru_cache(4096, typed=True)
+def _encoded_once(name: str, value: Hashable) -> bytes:
+    return export.attribute(name, value).SerializeToString()
 
 
 @functools.lru_cache(4096)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 
 import numpy as np
@@ -108,7 +109,7 @@ def _changes_nothing(ctx: Context, node: Node) -> bool:
 
 
 def _identity(tensor: Tensor) -> Hashable:
-    if isinstance(tensor, gs.Constant) and np.prod(tensor.shape) <= SMALL:
+    if isinstance(tensor, gs.Constant) and math.prod(tensor.shape) <= SMALL:
         values = tensor.values
         return values.dtype, values.shape, values.tobytes()
     return str(tensor.name)

@@ -318,7 +318,10 @@ def _sizes_in_use(
         return trace.ctx.is_output(tensor) or any(id(n) not in gone for n in tensor.outputs)
 
     def is_needed(tensor: Tensor) -> bool:
-        return escapes(tensor) or any(map(is_needed, counted(tensor)))
+        stack = [tensor]  # a closure that calls itself would keep the trace alive
+        while stack and not escapes(stack[-1]):
+            stack += counted(stack.pop())
+        return bool(stack)
 
     sizes: dict[str, Size] = {}
     queue = [n.outputs[0] for tensor in inside for n in tensor.outputs if n.op in MEASURES]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from onnx2trt_plugins.errors import Declined
@@ -43,17 +44,12 @@ def replace_stage(
 def _measured(trace: Trace, outputs: Sequence[Tensor], roots: Sequence[Tensor]) -> list[Tensor]:
     """The other inputs of the cut, of which it may use only the shapes."""
     inside = {tensor.name: True for tensor in roots}
-
-    def is_inside(tensor: Tensor) -> bool:
-        if tensor.name not in inside:
-            node = trace.inner(tensor) if trace.facts[tensor].source == Source.DATA else None
-            inside[tensor.name] = node is not None and any(map(is_inside, g.reads(node)))
-        return inside[tensor.name]
-
     names = set(inside)
 
     def is_start(tensor: Tensor) -> bool:
-        outside = trace.facts[tensor].source == Source.DATA and not is_inside(tensor)
+        outside = trace.facts[tensor].source == Source.DATA and not _is_inside(
+            trace, inside, tensor
+        )
         return outside or tensor.name in names
 
     nodes, starts = g.upstream(outputs, is_start)
@@ -63,3 +59,11 @@ def _measured(trace: Trace, outputs: Sequence[Tensor], roots: Sequence[Tensor]) 
             if tensor.name in others:
                 raise Declined(f"{describe(node)} also depends on {tensor.name!r}")
     return list(others.values())
+
+
+def _is_inside(trace: Trace, known: dict[str, bool], tensor: Tensor) -> bool:
+    if tensor.name not in known:
+        node = trace.inner(tensor) if trace.facts[tensor].source == Source.DATA else None
+        sources = [] if node is None else g.reads(node)
+        known[tensor.name] = any(map(functools.partial(_is_inside, trace, known), sources))
+    return known[tensor.name]
