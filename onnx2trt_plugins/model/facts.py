@@ -71,6 +71,10 @@ class Facts:
                 facts.setdefault(top.name, Fact(None, None, Source.DATA))
         return facts[tensor.name]
 
+    def assume(self, tensor: Tensor, fact: Fact) -> None:
+        """Take this as the tensor's fact, for all that has not been worked out yet."""
+        self._facts[tensor.name] = fact
+
     def _leaf(self, tensor: Tensor) -> Fact:
         dtype = numpy_dtype(tensor.dtype)
         if isinstance(tensor, gs.Constant):

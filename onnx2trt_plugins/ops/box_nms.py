@@ -62,6 +62,8 @@ class BoxNms(Op):
     """Without it, the indices are `[K, 2]`: image and box."""
     padded: bool = False
     """Give `N * C * min(max_per_class, B)` rows, unused ones 0, and K as a plain tensor."""
+    typical_size: int = 0
+    """The value of the size tensor that TensorRT tunes for; 0 for half its bound."""
 
     def __post_init__(self) -> None:
         require_range(self, "max_per_class", 0)

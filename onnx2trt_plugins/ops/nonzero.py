@@ -24,6 +24,8 @@ class OrderedNonZero(Op):
     """Give int32 in place of int64."""
     padded: bool = False
     """Give a slot for every element, unused ones 0, and the count as a plain tensor."""
+    typical_size: int = 0
+    """The value of the size tensor that TensorRT tunes for; 0 for half its bound."""
 
     def body(self, b: Builder, *inputs: Tensor) -> Sequence[Tensor]:
         (x,) = inputs

@@ -21,6 +21,8 @@ class TrimRows(Op):
 
     axes: tuple[int, ...]
     """The axis of the rows in each tensor."""
+    typical_size: int = 0
+    """The value of the size tensor that TensorRT tunes for; 0 for half its bound."""
 
     def body(self, b: Builder, *inputs: Tensor) -> Sequence[Tensor]:
         count, *tensors = inputs

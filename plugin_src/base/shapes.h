@@ -70,8 +70,10 @@ struct ShapeCall {
   trt::ExprBuilderImpl* builder;
 
   // The dimension that the op writes to `output`, a 0-D int32 tensor, on every call.
-  // TensorRT tunes later layers for `typical`.
-  Dim sizeTensor(int output, Dim typical, Dim upperBound) const {
+  // TensorRT tunes later layers for `typicalSize`, or if that is 0 for half the bound.
+  Dim sizeTensor(int output, int typicalSize, Dim upperBound) const {
+    require(typicalSize >= 0, "typical_size is negative");
+    Dim const typical = typicalSize ? typicalSize : ceilDiv(upperBound, 2);
     return {builder->declareSizeTensor(output, *typical.expr(*builder), *upperBound.expr(*builder)),
             builder};
   }

@@ -62,7 +62,9 @@ class Evaluator final : trt::ExprBuilderImpl {
     int64_t const bound = Value::of(upper).number;
     require(output >= 0 && output < outputs_, "size tensor ", output, " is not an output");
     require(!Value::of(upper).followsData, "an upper bound depends on a size tensor");
-    require(Value::of(opt).number <= bound, "a size tensor's typical value is above its bound");
+    // A constant is for the profile's `opt` shapes, and these may be smaller.
+    require(Value::of(opt).fixed || Value::of(opt).number <= bound,
+            "a size tensor's typical value is above its bound");
     upperBounds[output] = bound;
     return make(sizes_ ? sizes_[output] : bound, false, true);
   }

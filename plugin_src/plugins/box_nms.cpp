@@ -8,6 +8,7 @@ struct BoxNms : Op {
   BoxNmsProblem plain{};  // the settings that need no translation
   std::string scoreTest = "none";
   bool maxInput = false, iouInput = false, scoreInput = false, countInput = false;
+  int typicalSize = 0;
 
   BoxNms() {
     plain.maxPerClass = INT32_MAX;
@@ -28,6 +29,7 @@ struct BoxNms : Op {
     fields.optional("int32_indices", plain.int32Indices);
     fields.optional("class_column", plain.classColumn);
     fields.optional("padded", plain.padded);
+    fields.optional("typical_size", typicalSize);
   }
 
   void check() const override {
@@ -51,7 +53,7 @@ struct BoxNms : Op {
   Shapes outputShapes(ShapeCall const& call) const override {
     Shape const& scores = call.in[1];
     Dim const bound = scores[0] * scores[1] * min(scores[2], plain.maxPerClass);
-    Dim const rows = plain.padded ? bound : call.sizeTensor(1, ceilDiv(bound, 2), bound);
+    Dim const rows = plain.padded ? bound : call.sizeTensor(1, typicalSize, bound);
     return {Shape{rows, 2 + plain.classColumn}, Shape{}};
   }
 

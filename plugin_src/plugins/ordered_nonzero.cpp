@@ -8,11 +8,13 @@ namespace {
 
 struct OrderedNonZero : Op {
   bool transposed = false, int32Indices = false, padded = false;
+  int typicalSize = 0;
 
   void fields(Fields& fields) override {
     fields.optional("transposed", transposed);
     fields.optional("int32_indices", int32Indices);
     fields.optional("padded", padded);
+    fields.optional("typical_size", typicalSize);
   }
 
   void signature(Signature& signature) const override {
@@ -24,7 +26,7 @@ struct OrderedNonZero : Op {
   Shapes outputShapes(ShapeCall const& call) const override {
     Dim const elements = call.in[0].volume(), rank = std::max(call.in[0].rank(), 1);
     if (auto const known = elements.known()) toInt(*known, "the number of elements");
-    Dim const slots = padded ? elements : call.sizeTensor(1, ceilDiv(elements, 2), elements);
+    Dim const slots = padded ? elements : call.sizeTensor(1, typicalSize, elements);
     return {transposed ? Shape{slots, rank} : Shape{rank, slots}, Shape{}};
   }
 

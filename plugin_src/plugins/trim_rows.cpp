@@ -6,8 +6,12 @@ namespace {
 
 struct TrimRows : Op {
   std::vector<int> axes;
+  int typicalSize = 0;
 
-  void fields(Fields& fields) override { fields.required("axes", axes); }
+  void fields(Fields& fields) override {
+    fields.required("axes", axes);
+    fields.optional("typical_size", typicalSize);
+  }
 
   void check() const override {
     require(!axes.empty(), "axes needs one entry for each tensor");
@@ -26,7 +30,7 @@ struct TrimRows : Op {
   Shapes outputShapes(ShapeCall const& call) const override {
     Shapes shapes(call.in.begin() + 1, call.in.end());
     Dim const rows = shapes[0][axes[0]];
-    Dim const kept = call.sizeTensor(axes.size(), ceilDiv(rows, 2), rows);
+    Dim const kept = call.sizeTensor(axes.size(), typicalSize, rows);
     for (size_t i = 0; i < axes.size(); ++i) shapes[i][axes[i]] = kept;
     shapes.emplace_back();
     return shapes;
