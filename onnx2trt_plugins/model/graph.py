@@ -15,6 +15,7 @@ Node: TypeAlias = Any
 Graph: TypeAlias = Any
 
 PLUGIN_DOMAIN = "onnx2trt_plugins"
+BOUND_MARK = "profile_bound"
 
 
 class Names:
@@ -42,6 +43,11 @@ def is_plugin(node: Node, *ops: str) -> bool:
     """Whether the node is one of our ops, and one of `ops` if any are given."""
     ours = node is not None and (node.domain or "").startswith(PLUGIN_DOMAIN)
     return ours and (not ops or node.op in ops)
+
+
+def is_bound(node: Node) -> bool:
+    """Whether it is a Min that we added for one profile, and renew for another."""
+    return is_standard(node, "Min") and node.name.endswith(BOUND_MARK)
 
 
 def producer(tensor: Tensor) -> Node:

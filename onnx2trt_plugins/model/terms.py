@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from onnx2trt_plugins.model.evaluate import ELEMENTWISE, MOVES, evaluate
 from onnx2trt_plugins.model.fact import MAX_TERMS, Dim, Fact, Symbols, source_of
-from onnx2trt_plugins.model.graph import Node
+from onnx2trt_plugins.model.graph import Node, is_bound
 
 
 def _terms(fact: Fact | None) -> np.ndarray | None:
@@ -67,8 +67,10 @@ def _combine(node: Node, dims: tuple[Dim, ...], symbols: Symbols) -> Dim:
         return symbols.product(dims)
     if op == "Div" and (quotient := symbols.quotient(first, last)) is not None:
         return quotient
-    # A bound of 0 holds for one profile only, so it must stay a node that can be renewed.
-    if op == "Min" and len(dims) == 2 and last != 0 and all(map(symbols.is_size, dims)):
+    if is_bound(node):  # nothing may be concluded from a number that a later rewrite changes
+        new = symbols.dim if symbols.is_size(first) else symbols.term
+        return new(("bound", node.name, first), source_of(dims))
+    if op == "Min" and len(dims) == 2 and all(map(symbols.is_size, dims)):
         return symbols.least(first, last)
     if op == "Max" and len(dims) == 2 and 0 in dims and all(map(symbols.is_size, dims)):
         return first or last

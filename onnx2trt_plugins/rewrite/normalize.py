@@ -121,4 +121,4 @@ def _key(node: Node) -> Hashable:
         for name, value in sorted(node.attrs.items())
     )
     outputs = tuple(bool(tensor.name) for tensor in node.outputs)
-    return node.op, attributes, tuple(map(_identity, node.inputs)), outputs
+    return node.op, attributes, tuple(map(_identity, node.inputs)), outputs, g.is_bound(node)

@@ -103,7 +103,8 @@ def draw(seed):
     return model(lines)
 
 
-@pytest.mark.parametrize("seed", range(60))
+# The last three need a second round of the rules for sizes, or a bound that stays a node.
+@pytest.mark.parametrize("seed", [*range(60), 98, 185, 843])
 def test_results_are_kept(seed):
     result = rewrite(draw(seed), profiles=profile(t0=((3, 4), (12, 4))))
     assert not result.ops["NonZero"] and not result.ops["NonMaxSuppression"]

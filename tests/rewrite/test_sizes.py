@@ -70,6 +70,16 @@ def test_a_bound_of_zero_follows_a_new_profile():
     assert second.run(x=normal(1, 1, 3, 1))[0].shape == (1, 1, 3, 4)
 
 
+def test_a_bound_that_no_size_goes_below_follows_a_new_profile():
+    text = """m (float[n] x) => (float[?] y) {
+        r = Slice(x, zero, three) s = Shape(r) e = Sub(twenty, s) p = Concat<axis=0>(zero, e)
+        y = Pad(r, p) }"""
+    model = parse(text, zero=[0], three=[3], twenty=[20])
+    first = rewrite(model, profiles=profile(x=((3,), (9,))))
+    second = rewrite(first.proto, profiles=profile(x=((1,), (9,))))
+    assert second.run(x=normal(1))[0].shape == (20,)
+
+
 SPEECH = """m (float[n] x) => (float[1,1,?] y) {
     d = Ceil(x) total = ReduceSum<keepdims=0>(d) length = Cast<to=7>(total)
     [frames] steps = Range(zero, length, one) f = Cast<to=1>(steps) wave = Unsqueeze(f, axes)

@@ -17,7 +17,6 @@ from onnx2trt_plugins.model.fact import Source
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.rewrite.context import Context
 
-_MARK = "profile_bound"
 _SIZES = {"Resize": 3, "Pad": 1}
 
 
@@ -26,10 +25,10 @@ def apply(ctx: Context) -> None:
         return
     sweeps = [Sweep(ctx.facts, profile) for profile in ctx.options.profiles]
     for node in ctx.nodes("Min", *_SIZES):
-        if _is_bound(node):
+        if g.is_bound(node):
             _renew(ctx, node, sweeps)
         sizes = g.optional_input(node, _SIZES[node.op]) if node.op in _SIZES else None
-        if sizes is None or _is_bound(g.producer(sizes)) or not _is_loose(ctx, sizes):
+        if sizes is None or g.is_bound(g.producer(sizes)) or not _is_loose(ctx, sizes):
             continue
         try:
             bound = _greatest(sweeps, sizes)
@@ -38,12 +37,8 @@ def apply(ctx: Context) -> None:
                 ctx.note("declined", "Resize", node, f"its size gets no bound, as {reason}")
             continue
         _limit(ctx, node, sizes, bound)
-    if any(map(_is_bound, g.all_nodes(ctx.model.graph))):
+    if any(map(g.is_bound, g.all_nodes(ctx.model.graph))):
         validity.record(ctx.model, validity.BOUNDS, ctx.options.profiles)
-
-
-def _is_bound(node: Node) -> bool:
-    return g.is_standard(node, "Min") and node.name.endswith(_MARK)
 
 
 def _greatest(sweeps: list[Sweep], sizes: Tensor) -> np.ndarray:
@@ -63,7 +58,7 @@ def _is_loose(ctx: Context, sizes: Tensor) -> bool:
 def _limit(ctx: Context, node: Node, sizes: Tensor, bound: np.ndarray) -> None:
     b = Builder(ctx.model, ctx.facts, f"{g.label(node)}/")
     limited = b.Min(sizes, bound)
-    g.producer(limited).name = f"{g.label(node)}/{_MARK}"
+    g.producer(limited).name = f"{g.label(node)}/{g.BOUND_MARK}"
     ctx.adopt(b.nodes, ctx.scope(node))
     g.set_input(node, _SIZES[node.op], limited)
     ctx.note("restated", node.op, node, f"bounded by {bound.tolist()}, its most within the profile")
