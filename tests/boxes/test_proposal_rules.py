@@ -175,3 +175,30 @@ def test_only_needed_leaves_a_decode_native():
     style = replace(STYLES["detectron2"], levels=1, last="top")
     result, findings = rewritten(build(style), *RULES, profiles=profiles(style), only_needed=True)
     assert "Exp" in ops(result) and not findings
+
+
+class CornersInOrder(Writer):
+    def passes(self, boxes, scores):
+        x1, y1, x2, y2 = (self.column(boxes, i) for i in range(4))
+        return self.b.And(self.b.Greater(x2, x1), self.b.Less(y1, y2))
+
+
+def test_a_comparison_of_corners_is_a_size_filter():
+    style = STYLES["detectron2"]
+    done = rewrite(CornersInOrder(style).model(), profiles=profiles(style))
+    found = attributes(done.proto, "RegionProposals")
+    assert (found["size_test"], found["min_size"]) == (b"gt", 0)
+    agree(done.original, done.proto, feeds(style, 0))
+
+
+class FlattenedAndMeasured(Writer):
+    def stage(self):
+        boxes, _ = self.level(0)
+        return [self.b.Reshape(boxes, [-1, 4]), self.b.Shape(boxes)]
+
+
+def test_boxes_that_are_measured_and_reshaped_are_decoded_once():
+    style = replace(STYLES["detectron2"], levels=1, images=2, last="decode")
+    done = rewrite(FlattenedAndMeasured(style).model(), profiles=profiles(style))
+    assert (done.ops["AnchorDecode"], done.ops["Exp"]) == (1, 0)
+    agree(done.original, done.proto, feeds(style, 0))

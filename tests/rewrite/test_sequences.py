@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from tests.rewrite.graphs import normal, parse, rewrite
@@ -53,3 +54,26 @@ def test_items_that_grow_stay_a_sequence():
     result = rewrite(original)
     assert "may differ in size" in result.reasons("declined")
     result.agrees(x=normal(3, 6, 4))
+
+
+def test_a_map_over_known_tensors_is_unrolled():
+    """As `hstack` exports, with a branch on each item's rank."""
+    text = """f (float[N, 4] boxes, float[N] scores) => (float[N, 5] y) {
+        items = SequenceConstruct(boxes, scores)
+        columns = SequenceMap <body = each (item, factor) => (result) {
+            shape = Shape(item)
+            rank = Size(shape)
+            flat = Equal(rank, one)
+            matrix = If <
+                then_branch = yes () => (column) { column = Unsqueeze(item, last) },
+                else_branch = no () => (same) { same = Identity(item) }
+            > (flat)
+            result = Mul(matrix, factor)
+        }> (items, two)
+        y = ConcatFromSequence <axis = 1> (columns)
+    }"""
+    done = rewrite(parse(text, one=1, last=[-1], two=2.0))
+    assert set(done.ops) == {"Unsqueeze", "Mul", "Concat"}
+    boxes, scores = normal(3, 4), normal(3, seed=1)
+    (result,) = done.run(boxes=boxes, scores=scores)
+    np.testing.assert_array_equal(result, 2 * np.column_stack([boxes, scores]))

@@ -96,12 +96,11 @@ class Filters:
                 raise Declined("the score threshold is not a constant")
             self.add_threshold(low.number, test, passes_nan)
             return False
-        if (extreme := algebra.extreme(larger)) and extreme[0] == "Min":
-            on_box = [self._compare(test, part, smaller, passes_nan, True) for part in extreme[1]]
-            return any(on_box)
         high, box = algebra(larger), self.decode.box
         for axis in (0, 1):
             extent = box[axis + 2] - box[axis]
+            if high.equals(box[axis + 2]) and low.equals(box[axis]):
+                high, low = extent, Poly({})
             if (added := (high - extent).number) is not None:
                 name = "min_" * of_min + _PASSING_NAN[test] if passes_nan else test
                 _set_once(self.sizes, axis, _size_test(name, low, added))
@@ -110,6 +109,9 @@ class Filters:
             if test == "gt" and added in (0, 0.5):
                 _set_once(self.centers, axis, (high, bool(added)))
                 return True
+        if (extreme := algebra.extreme(larger)) and extreme[0] == "Min":
+            on_box = [self._compare(test, part, smaller, passes_nan, True) for part in extreme[1]]
+            return any(on_box)
         raise Declined(
             f"a filter on {trace.name(larger)} tests neither a box's size, its centre nor its score"
         )

@@ -12,7 +12,6 @@ from onnx2trt_plugins.model.facts import Source
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.rewrite.boxes.boundary import (
     ARITHMETIC,
-    MEASURES,
     MOVING,
     REDUCTIONS,
     Boundary,
@@ -85,10 +84,14 @@ def box_tensors(ctx: Context, exp: Node, chosen: bool) -> list[Tensor]:
 
 def _is_only_exit(ctx: Context, tensor: Tensor, following: Collection[str]) -> bool:
     """Whether nothing else uses the steps that lead to the tensor, so that they can go."""
-    nodes, _ = g.upstream([tensor], lambda t: t.name not in following)
+
+    def is_before(step: Tensor) -> bool:
+        return step.name not in following and ctx.facts[step].source == Source.DATA
+
+    nodes, _ = g.upstream([tensor], is_before)
     inside = set(map(id, nodes))
-    steps = [t for node in nodes for t in node.outputs if t is not tensor]
-    users = (user for t in steps for user in t.outputs if user.op not in MEASURES)
+    steps = [t for node in nodes for t in node.outputs if t.name in following and t is not tensor]
+    users = (user for t in steps for user in t.outputs)
     return not any(map(ctx.is_output, steps)) and all(id(user) in inside for user in users)
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -11,7 +12,7 @@ from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.builder import Builder
 from onnx2trt_plugins.model.fact import Source, source_of
-from onnx2trt_plugins.model.graph import Node, Tensor
+from onnx2trt_plugins.model.graph import Graph, Node, Tensor
 from onnx2trt_plugins.rewrite.context import Context, Edit
 from onnx2trt_plugins.rewrite.normalize import normalize
 
@@ -43,11 +44,45 @@ def _items(edit: Edit, sequence: Tensor) -> list[Tensor]:
         items, at = _items(edit, node.inputs[0]), g.optional_input(node, 2)
         items.insert(len(items) if at is None else _position(edit, at), node.inputs[1])
         return items
+    if g.is_standard(node, "SequenceMap"):
+        return _mapped(edit, node, [t.name for t in node.outputs].index(sequence.name))
     if g.is_standard(node, "SplitToSequence"):
         (count,) = edit.facts[_parts(edit, node)].elements() or [""]
         if isinstance(count, int) and count <= _MOST_ITEMS:
             return [_part(edit, node, edit.tensor(index)) for index in range(count)]
     raise Declined("the tensors of its sequence are not known before the model runs")
+
+
+def _mapped(edit: Edit, node: Node, output: int) -> list[Tensor]:
+    """A copy of the body for each item, as `hstack` and `atleast_1d` need."""
+    body, count = node.attrs["body"], len(_items(edit, node.inputs[0]))
+    columns = [_items(edit, t) if _is_sequence(g.producer(t)) else [t] * count for t in node.inputs]
+    names = [tensor.name for tensor in body.inputs]
+    given = (dict(zip(names, items, strict=True)) for items in zip(*columns, strict=False))
+    return [_copy(body, inputs, edit)[output] for inputs in given]
+
+
+def _is_sequence(node: Node) -> bool:
+    return g.is_standard(node) and "Sequence" in node.op and node.op not in _READERS
+
+
+def _copy(graph: Graph, outer: Mapping[str, Tensor], b: Builder) -> list[Tensor]:
+    """The outputs of a copy of the graph that reads `outer` in place of those names."""
+    copies = dict(outer)
+    for node in graph.nodes:
+        if g.subgraphs(node) and node.op != "If":
+            raise Declined(f"it maps a {node.op} over its sequence")
+        branches = {
+            name: b.subgraph(partial(_copy, value, copies))
+            for name, value in node.attrs.items()
+            if isinstance(value, gs.Graph)
+        }
+        inputs = [copies.get(t.name, t) for t in node.inputs]
+        made = b.node(node.op, len(node.outputs), inputs, {**node.attrs, **branches}, node.domain)
+        copies.update(
+            (t.name, new) for t, new in zip(node.outputs, made.outputs, strict=True) if t.name
+        )
+    return [copies.get(t.name, t) for t in graph.outputs]
 
 
 def _parts(edit: Edit, split: Node) -> Tensor:
