@@ -67,7 +67,8 @@ class Suppression(Decoding):
     """A box is dropped when its IoU with a better, kept one is above this."""
     nms_groups: str = "offsets"
     """How levels (RegionProposals) or classes (BoxDetections) are kept apart: `separate` runs an
-    NMS for each, `offsets` moves each group's boxes by its number times a step, `none` does not."""
+    NMS for each, `offsets` moves each group's boxes by its number times a step, `none` does not.
+    With `separate` and `ordered_offsets`, equal scores go group by group."""
     group_step: float = 0.0
     """The step of `offsets`; 0 means the largest coordinate of the candidates, plus 1."""
     max_per_group: int = 0
@@ -79,7 +80,7 @@ class Suppression(Decoding):
         require_range(self, "levels", 1, MAX_LEVELS)
         super().__post_init__()
         require_choice(self, "score_test", *TESTS)
-        require_choice(self, "nms_groups", "none", "offsets", "separate")
+        require_choice(self, "nms_groups", "none", "offsets", "separate", "ordered_offsets")
         require_range(self, "iou_threshold", 0, 1)
         for name in ("pre_n", "merged_n", "max_per_group"):
             require_range(self, name, 0)
@@ -118,7 +119,7 @@ class Suppression(Decoding):
         # One more candidate, absent and all zero, fills every unused slot.
         spare = dim(b, items.scores, 1)
         key = append(b, rank_key(b, items.scores, items.passed), 1, ABSENT)
-        order = best(b, key)
+        order = self._order(b, key, items)
         order = b.Where(b.Greater(take(b, key, order), ABSENT), order, spare)
         table = b.Unsqueeze(order, [1])
         if self.nms_groups == "separate":
@@ -135,9 +136,15 @@ class Suppression(Decoding):
             shaped(b, count, images),
         ]
 
+    def _order(self, b: Builder, key: Tensor, items: Candidates) -> Tensor:
+        if self.nms_groups != "ordered_offsets":
+            return best(b, key)
+        grouped = best(b, append(b, items.groups, 1), largest=False)
+        return take(b, grouped, best(b, take(b, key, grouped)))
+
     def _seen_by_nms(self, b: Builder, items: Candidates) -> Tensor:
         boxes = items.boxes
-        if self.nms_groups == "offsets":
+        if self.nms_groups.endswith("offsets"):
             step = self.group_step or b.Add(_largest_coordinate(b, items), 1.0)
             boxes = b.Add(boxes, b.Mul(b.Unsqueeze(b.Cast(items.groups, to=np.float32), [2]), step))
         return b.Add(boxes, FAR_CORNER) if self.nms_plus_one else boxes

@@ -135,7 +135,7 @@ def random_suppression(rng, levels, scale):
         "level_pre_n": pick(rng, (), (0, 3 * scale, 9 * scale), (9 * scale, 0, 1))[:levels],
         "merged_n": pick(rng, 0, 0, 12 * scale, 1000 * scale),
         "iou_threshold": pick(rng, 0.0, 0.3, 0.3, 0.7, 1.0),
-        "nms_groups": pick(rng, "none", "offsets", "separate"),
+        "nms_groups": pick(rng, "none", "offsets", "separate", "ordered_offsets"),
         "group_step": pick(rng, 0.0, 0.0, 20.0),
         "max_per_group": pick(rng, 0, 0, 3 * scale),
         "nms_plus_one": flip(rng),

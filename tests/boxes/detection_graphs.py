@@ -20,7 +20,8 @@ COLUMNS = 5
 @dataclass(frozen=True)
 class Head(Style):
     kind: str = "pairs"
-    """What NMS gets: `pairs` of row and class, `rows` with all classes, or each row's `best`."""
+    """What NMS gets: `pairs` of row and class, `rows` with all classes, each row's `best`, or
+    pairs that were chosen in a `loop` over the classes."""
     proposals: bool = True
     """A second stage, and not feature maps."""
     first: int = 0
@@ -46,6 +47,7 @@ HEADS = {
     "retinanet": Head(levels=2, proposals=False, sigmoid="before", pre_n=25, guard=True),
     "mmdet": replace(_MMDEPLOY, classes=COLUMNS - 1, groups=COLUMNS - 1),
     "mmdet retinanet": replace(_MMDEPLOY, levels=2, proposals=False, sigmoid="before"),
+    "ssd": replace(_ROI, kind="loop", first=1, pre_n=8),
     "yolo": Head(kind="best", step=128.0, first=2, classes=3),
 }
 
@@ -169,6 +171,24 @@ class HeadWriter(Writer):
         index = self.best(level, lists[1])
         return [self.take(x, index) for x in lists]
 
+    def loop(self, level):
+        b, s = self.b, self.s
+        scores, deltas, anchors = self.heads(level)
+        boxes, lists = self.decode(anchors, b.Gather(deltas, 0, axis=2)), []
+        for column in range(s.classes):
+            own = self.filtered(boxes, b.Gather(scores, column, axis=2))
+            if self.changed("second threshold for one class", column):
+                index = b.Squeeze(
+                    b.NonZero(b.Greater(b.Gather(own[1], 0), s.threshold + 0.15)), [0]
+                )
+                own = [b.Gather(x, index, axis=1) for x in own]
+            count = s.pre_n // 4 if self.changed("count of one class", column) else s.pre_n
+            index = self.best(level, own[1], count)
+            labels = b.Expand(s.first + column, b.Shape(index))
+            lists.append([*(self.take(x, index) for x in own), labels])
+        lists = lists[::-1] if self.changed("last class first") else lists
+        return [b.Concat(*x, axis=1) for x in zip(*lists, strict=True)]
+
     def best_class(self, scores, keep=0):
         last = int(self.changed("last of the best classes"))
         if self.changed("best of fewer classes"):
@@ -196,14 +216,14 @@ class HeadWriter(Writer):
 
     def stage(self):
         b, s = self.b, self.s
-        read = {"pairs": self.pairs, "best": self.best_rows, "rows": self.rows}[s.kind]
+        read = self.best_rows if s.kind == "best" else getattr(self, s.kind)
         lists = [b.Concat(*x, axis=1) for x in zip(*map(read, range(s.levels)), strict=True)]
         if s.kind == "rows":
             return self.by_class(*lists)
         boxes, scores, labels = lists
         groups = b.Cast(labels, to=np.float32)
         if self.changed("two classes as one"):
-            groups = b.Min(groups, float(s.first * (s.kind == "pairs") + 1))
+            groups = b.Min(groups, float(s.first * (s.kind != "best") + 1))
         if self.changed("offsets from the first class"):
             groups = b.Sub(groups, float(s.first))
         kept = self.kept(boxes, scores, groups)

@@ -243,9 +243,9 @@ class Writer:
             index = b.Slice(index, [0], [20])
         return [b.Gather(x, index, axis=1) for x in (boxes, scores, *others)]
 
-    def best(self, level, scores):
+    def best(self, level, scores, count=0):
         b, s = self.b, self.s
-        count = s.pre_n // 4 if self.changed("one count", level, s.levels) else s.pre_n
+        count = count or (s.pre_n // 4 if self.changed("one count", level, s.levels) else s.pre_n)
         k = b.Min(b.Shape(scores, start=1), [count])
         index = b.many("TopK", 2, scores, k, largest=int(not self.changed("worst first")))[1]
         return b.Min(index, 150) if self.changed("clamped index") else index

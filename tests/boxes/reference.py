@@ -263,11 +263,11 @@ def suppress(op, items, limit):
         step = f32(max((v for c in items for v in c.box if v == v), default=0)) + f32(1)
 
     def seen(c):
-        box = c.box + f32(c.group) * step if op.nms_groups == "offsets" else c.box
+        box = c.box + f32(c.group) * step if "offsets" in op.nms_groups else c.box
         box = box + f32([0, 0, 1, 1]) * f32(op.nms_plus_one)
         return box if np.isnan(box).any() else corners(box)
 
-    groups = [items]
+    groups = [sorted(items, key=lambda c: c.group * (op.nms_groups == "ordered_offsets"))]
     if op.nms_groups == "separate":
         groups = [[c for c in items if c.group == g] for g in sorted({c.group for c in items})]
     kept = []

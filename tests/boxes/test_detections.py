@@ -29,7 +29,9 @@ PER_CLASS = ("torchvision", "detectron2")
 DECLINED = {
     "swapped classes": ALL,
     "deltas of the next class": PER_CLASS,
-    "class by class": PAIRS,
+    "class by class": tuple(name for name in PAIRS if name != "ssd"),
+    "count of one class": ("ssd",),
+    "last class first": ("ssd",),
     "second threshold for one class": PAIRS,
     "upper score limit": LISTS,
     "one size test": ("torchvision",),
@@ -45,7 +47,7 @@ DECLINED = {
     "best of fewer classes": ("mmdet", "yolo"),
     "ranked by fewer classes": ROWS,
     "ranked by the worst class": ROWS,
-    "worst first": ("retinanet", *ROWS),
+    "worst first": ("ssd", "retinanet", *ROWS),
     "sorted by x": ROWS,
 }
 # Changes that may stay in front of the op, or behind it.
@@ -64,7 +66,7 @@ SETTINGS = {
     "size test": (("torchvision",), lambda s: {"size_test": flipped(s.size_test)}),
     "weights": (ALL, lambda s: {"weights": (3.0, 1.0, 1.0001, 5.0)}),
     "iou": (ALL, lambda s: {"iou": 0.3}),
-    "pre_n": (("retinanet", *ROWS), lambda s: {"pre_n": 9}),
+    "pre_n": (("ssd", "retinanet", *ROWS), lambda s: {"pre_n": 9}),
     "post_n": (ALL, lambda s: {"post_n": 11}),
 }
 
@@ -149,6 +151,8 @@ MISREADINGS = [
     ("mmdet", {"select": "pairs"}),
     ("mmdet", {"max_per_group": 10}),
     ("mmdet retinanet", {"score_threshold": 0.3749}),
+    ("ssd", {"nms_groups": "offsets"}),
+    ("ssd", {"score_test": "ge"}),
     ("yolo", {"group_step": 1.0}),
 ]
 

@@ -202,3 +202,18 @@ def test_boxes_that_are_measured_and_reshaped_are_decoded_once():
     done = rewrite(FlattenedAndMeasured(style).model(), profiles=profiles(style))
     assert (done.ops["AnchorDecode"], done.ops["Exp"]) == (1, 0)
     agree(done.original, done.proto, feeds(style, 0))
+
+
+class ImageByImage(Writer):
+    def stage(self):
+        b, deltas = self.b, self.inputs["deltas0"]
+        anchors = b.Gather(self.anchors(0, deltas), [0])
+        rows = b.Reshape(b.Transpose(deltas, perm=[0, 2, 3, 1]), [self.s.images, -1, 4])
+        return [self.decode(anchors, b.Gather(rows, [n])) for n in range(self.s.images)]
+
+
+def test_a_decode_of_one_image_of_a_batch_gets_only_its_deltas():
+    style = replace(STYLES["detectron2"], levels=1, images=2, last="decode")
+    done = rewrite(ImageByImage(style).model(), profiles=profiles(style))
+    assert (done.ops["AnchorDecode"], done.ops["Exp"]) == (2, 0)
+    agree(done.original, done.proto, feeds(style, 0))

@@ -43,6 +43,8 @@ class Every:
     settings: dict[str, Any]
     tensors: list[Tensor]
     """The boxes, then the masked scores if there are any."""
+    image: int | None
+    """The one image of a batch whose boxes these are."""
 
 
 def apply(ctx: Context) -> None:
@@ -127,10 +129,20 @@ def _every(edit: Edit, samples: list[Facts], tensors: list[Tensor]) -> None:
     match = _furthest(samples, tensors, partial(_read_every, edit.ctx))
     stage = match.stage
     inputs = stage.inputs(edit, stage.levels[0].has_sigmoid)
-    made = AnchorDecode(**match.settings).add(edit, *inputs)
-    pairs = zip(made, match.tensors, strict=True)
-    new = [_shaped_like(edit, stage, tensor, old) for tensor, old in pairs]
+    op = AnchorDecode(**match.settings)
+    if match.image is not None:
+        pairs = zip(op.input_names(), inputs, strict=True)
+        inputs = [_of_image(edit, name, tensor, match.image) for name, tensor in pairs]
+    made = zip(op.add(edit, *inputs), match.tensors, strict=True)
+    new = [_shaped_like(edit, match, tensor, old) for tensor, old in made]
     replace_stage(edit, match.tensors, new, Probes(stage, match.settings), samples)
+
+
+def _of_image(edit: Edit, name: str, tensor: Tensor, image: int) -> Tensor:
+    """One image's share of an input, which may hold one for all images."""
+    if name == "strides" or (name == "anchors" and edit.rank(tensor) == 2):
+        return tensor
+    return edit.Gather(tensor, edit.Min(edit.Sub(dim(edit, tensor, 0), 1), image))
 
 
 def _read_every(ctx: Context, tensor: Tensor, sample: Facts, strict: bool) -> Every:
@@ -145,8 +157,8 @@ def _read_every(ctx: Context, tensor: Tensor, sample: Facts, strict: bool) -> Ev
             raise
         except Declined:
             continue
-    stage = _in_order(trace, _level(trace, boxes, None, strict), len(boxes))
-    return Every(stage, stage.attributes(), [tensor])
+    stage, image = _in_order(trace, _level(trace, boxes, None, strict))
+    return Every(stage, stage.attributes(), [tensor], image)
 
 
 def _with_scores(trace: Trace, boxes: Array, tensors: list[Tensor], strict: bool) -> Every:
@@ -159,27 +171,31 @@ def _with_scores(trace: Trace, boxes: Array, tensors: list[Tensor], strict: bool
     level.filters.read(mask, passes)
     if level.filters.threshold:
         raise Declined("scores are masked by their own value")
-    stage = _in_order(trace, level, len(boxes))
-    return Every(stage, stage.attributes() | {"scores_input": True}, tensors)
+    stage, image = _in_order(trace, level)
+    return Every(stage, stage.attributes() | {"scores_input": True}, tensors, image)
 
 
-def _in_order(trace: Trace, level: Level, count: int) -> Stage:
+def _in_order(trace: Trace, level: Level) -> tuple[Stage, int | None]:
     stage, heads = Stage(trace, [level]), level.heads
     for stage.order in ("hwa", "ahw"):
         rows = heads.locate(level.decode.deltas[0].ids, stage.order)
-        if count == heads.sizes["n"] * heads.rows and np.array_equal(rows, np.arange(count)):
-            return stage
+        if np.array_equal(rows, np.arange(heads.sizes["n"] * heads.rows)):
+            return stage, None
+        image = int(rows[0] // heads.rows)
+        if np.array_equal(rows, image * heads.rows + np.arange(heads.rows)):
+            return stage, image
     raise Declined("the boxes are not those of all anchors in their order")
 
 
-def _shaped_like(edit: Edit, stage: Stage, new: Tensor, old: Tensor) -> Tensor:
+def _shaped_like(edit: Edit, match: Every, new: Tensor, old: Tensor) -> Tensor:
     """Shaped without a look at `old`, whose nodes are to go."""
-    heads, shape = stage.levels[0].heads, stage.trace.shape(old)
+    heads, shape = match.stage.levels[0].heads, match.stage.trace.shape(old)
+    images = "n" if match.image is None else ""
     width = (4,) if edit.rank(new) == 3 else ()
     new = edit.cast(new, edit.dtype(old))
-    if shape == (heads.sizes["n"], heads.rows, *width):
+    if shape == (heads.sizes.get(images, 1), heads.rows, *width):
         return new
-    for words in _groupings("n" + stage.order, len(shape) - len(width)):
+    for words in _groupings(images + match.stage.order, len(shape) - len(width)):
         if heads.shape_of(words) + width == shape:
             return heads.reshape(edit, new, f"{words} k" if width else words)
     raise Declined(f"{old.name!r} holds the boxes in an unknown shape")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +15,7 @@ from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.facts import Facts
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.ops.box_detections import BoxDetections
-from onnx2trt_plugins.rewrite.boxes import chain, matches, nms, sampling, starts
+from onnx2trt_plugins.rewrite.boxes import chain, matches, nms, per_class, sampling, starts
 from onnx2trt_plugins.rewrite.boxes.choices import Array
 from onnx2trt_plugins.rewrite.boxes.class_probes import ClassProbes
 from onnx2trt_plugins.rewrite.boxes.classes import (
@@ -41,6 +42,8 @@ _LABEL_SHIFTS = (0, -1, 1)
 class Match(matches.Match):
     classes: Classes
     window: Window | None
+    class_count: float
+    """How many of its best rows each class keeps."""
 
 
 def apply(ctx: Context) -> None:
@@ -104,6 +107,7 @@ def _read_levels(
     if window:
         stage.window = slice(window.rows.start, window.rows.stop)
     settings, places, images = _selection(stage, levels, node, scoring, len(boxes))
+    class_count = settings.pop("class_count", None)
     classes = read_classes(levels, scoring, places)
     columns = classes.first + places
     if scoring.argmax is not None:
@@ -114,6 +118,8 @@ def _read_levels(
     check_deltas(levels, classes, columns[:, 0] if scoring.argmax is None else chosen)
     classes, grouping = _suppression(levels, node, boxes, classes, columns, scoring.kind)
     settings |= grouping | stage.attributes() | {"background": classes.background}
+    if class_count is not None:
+        _by_class(settings, class_count)
     if classes.needs_rows and settings["layout"] != "rows":
         raise Declined("the classes are picked from feature maps in a way that the op lacks")
     if classes.best_only and settings["score_test"] == "none":
@@ -124,27 +130,45 @@ def _read_levels(
     settings |= matches.slots(stage, settings, ending, "max_detections")
     # TensorRT fuses a sigmoid into its layer, and the op then ranks the very same values.
     sigmoid = agreed((level.has_sigmoid for level in levels), "their activation")
-    return Match(node, stage, settings, sigmoid, ending, images[0], classes, window)
+    return Match(
+        node, stage, settings, sigmoid, ending, images[0], classes, window, class_count or math.inf
+    )
+
+
+def _by_class(settings: dict[str, Any], count: float) -> None:
+    """The list that NMS gets holds one class after another."""
+    if settings["nms_groups"] != "offsets":
+        raise Declined("the classes are chosen one by one, and then not kept apart by offsets")
+    settings["nms_groups"] = "ordered_offsets"
+    tested = settings["score_test"] != "none" and settings["score_threshold"] > -math.inf
+    if count < math.inf and not (tested and settings["layout"] == "rows"):
+        raise Declined("each class keeps its best rows, without a threshold or from a feature map")
 
 
 def _selection(
     stage: Stage, levels: list[ClassLevel], node: Node, scoring: Scoring, batch: int
 ) -> tuple[dict[str, Any], Array, list[int]]:
     """The attributes up to NMS, the place of each score among the classes, and NMS's images."""
-    images, followed = [], []
+    images, followed, chains = [], [], []
     for line in scoring.table[:, 0].reshape(batch, -1):
         final = stage.identify(np.ascontiguousarray(line))
         images.append(chain.image_of(stage, final[0]))
         steps = chain.read_steps(stage, node.inputs[:2], images[-1], skip=scoring.argmax)
-        repeats = _repeats(stage, steps[0].entering if steps else final)
+        chains = per_class.split(levels[0], steps) if len(levels) == batch == 1 else []
+        repeats = len(chains) or _repeats(stage, steps[0].entering if steps else final)
         if repeats > 1 and scoring.kind != "pairs":
             raise Declined("rows are repeated, though each has scores for all classes")
-        order, place = chain.follow(stage, steps, final, images[-1], repeats)
+        if chains:
+            order, columns = [0], levels[0].columns[:, 0]
+            steps, place = per_class.follow(stage, chains, final, columns, images[-1])
+        else:
+            order, place = chain.follow(stage, steps, final, images[-1], repeats)
         followed.append(place)
     places = np.concatenate(followed)
     for level in levels:
         level.repeats, level.place = repeats, places[level.share]
-    settings = chain.read_selection(stage, steps, order)
+    settings: dict[str, Any] = {"class_count": per_class.read_count(stage, steps)} if chains else {}
+    settings |= chain.read_selection(stage, steps, order)
     if settings.pop("rank_logits") or settings.pop("filter_first"):
         raise Declined("the best boxes are chosen by logits, or after a filter on their size")
     settings |= {"levels": len(levels), "select": "rows" if scoring.kind == "rows" else "pairs"}
@@ -222,6 +246,9 @@ def _replace(ctx: Context, samples: list[Facts], group: Sequence[matches.Match])
         for scores, deltas in enumerate(range(op.levels, 2 * op.levels)):
             pair = first.classes.arrange(edit, inputs[scores], inputs[deltas])
             inputs[scores], inputs[deltas] = pair
+        if first.class_count < math.inf:
+            drops_nan = first.stage.levels[0].filters.drops_nan
+            inputs[0] = per_class.best_of_each(edit, inputs[0], int(first.class_count), drops_nan)
         boxes, best, labels, _, count = op.add(edit, *inputs)
         fields = {"boxes": boxes, "scores": best}
         for shift in _LABEL_SHIFTS:

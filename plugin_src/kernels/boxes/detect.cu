@@ -105,7 +105,7 @@ class Detector {
     if (shortlisting.selects() && !shortlisting.wholeRows &&
         (measuresStep() || head.decoding.filtersSize()))
       scores_.boxes = workspace.take<Box>(head.images * length);
-    if (separate() && shortlisting.selects() && !shortlisting.wholeRows) {
+    if (nms.tiesByGroup && shortlisting.selects() && !shortlisting.wholeRows) {
       require(groups() * length <= UINT32_MAX, groups(), " groups of ", length,
               " selected candidates are too many; their product is limited to 2^32 - 1");
       scores_.groups = workspace.take<int>(head.images * length);
@@ -152,13 +152,12 @@ class Detector {
            !shortlisting_.selects() && !head_.decoding.filtersSize() && !measuresStep();
   }
 
-  // Separate groups break ties by group first.
   Scores rankedScores() const {
     const int64_t length = shortlist_.list().length;
     Scores scores = readsInputs()
                         ? scoresAt(head_.levels[0].scores, floatEncoding(head_.half), length)
                         : scoresAt(scores_.ordinals, Encoding::kOrdinal, length);
-    if (length == 0 || !separate()) return scores;
+    if (length == 0 || !nms_.tiesByGroup) return scores;
     if (scores_.groups) {
       scores.order = {0, Divisor<uint32_t>(length), scores_.groups};
       scores.format = KeyFormat<Key64>::forIndicesBelow(groups() * length);

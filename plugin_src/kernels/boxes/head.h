@@ -108,6 +108,7 @@ struct GroupedNms {
   float iouThreshold = 0.5f;
   Grouping grouping = Grouping::kOffsets;
   bool groupsAreLevels = false;  // else classes
+  bool tiesByGroup = false;      // equal scores go group by group; always so if they are separate
   float groupStep = 0;           // 0: the largest coordinate plus one
   int maxPerGroup = 0;           // 0: no limit
   bool plusOne = false;
