@@ -12,7 +12,10 @@ from onnx2trt_plugins.compare.host import binding, cuda
 Enqueue = Callable[[int], object]
 """Launches work on the stream with this handle."""
 
-_MIN_RUNS, _MAX_RUNS = 5, 51
+# Runs are queued a few at a time. Behind a queue of more than eight, an H200 takes about 1 µs longer
+# from event to event, which would favour work that is slow to launch.
+_RUNS_A_ROUND = 5
+_MAX_ROUNDS = 15
 _BUDGET_US = 20_000
 _COPY_BYTES = 1 << 30
 
@@ -24,12 +27,14 @@ class Stopwatch:
         self.stream = stream
         self._zeros = cuda.Buffer(max(4 * cuda.l2_cache_bytes(), 256 << 20))
         cuda.fill(self._zeros.address, 0, self._zeros.size, stream)
-        self._events = [(cuda.Event(), cuda.Event()) for _ in range(_MAX_RUNS)]
+        self._events = [(cuda.Event(), cuda.Event()) for _ in range(_RUNS_A_ROUND)]
 
     def time(self, enqueue: Enqueue) -> float:
         enqueue(self.stream)
-        runs = round(_BUDGET_US / self._median(enqueue, 1))
-        return self._median(enqueue, min(max(runs, _MIN_RUNS), _MAX_RUNS))
+        times = self._round(enqueue)
+        while sum(times) < _BUDGET_US and len(times) < _MAX_ROUNDS * _RUNS_A_ROUND:
+            times += self._round(enqueue)
+        return statistics.median(times)
 
     def time_graph(self, enqueue: Enqueue) -> float:
         """The time of the same work, replayed from a CUDA graph."""
@@ -49,15 +54,14 @@ class Stopwatch:
         cuda.fill(source.address, 0xA7, size, self.stream)
         return 2 * size / self.time(functools.partial(cuda.copy, int(target), int(source), size))
 
-    def _median(self, enqueue: Enqueue, runs: int) -> float:
-        events = self._events[:runs]
+    def _round(self, enqueue: Enqueue) -> list[float]:
         self._flush()  # a head start, so that the GPU does not wait for this loop
-        for start, end in events:
+        for start, end in self._events:
             self._flush()
             start.record(self.stream)
             enqueue(self.stream)
             end.record(self.stream)
-        return statistics.median(end.microseconds_since(start) for start, end in events)
+        return [end.microseconds_since(start) for start, end in self._events]
 
     def _flush(self) -> None:
         """By reading: writing would leave dirty lines, which the timed work pays to write back."""
