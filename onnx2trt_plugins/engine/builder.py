@@ -18,6 +18,8 @@ from onnx2trt_plugins.errors import ConversionError, UsageError
 
 #: An input's minimum, optimum and maximum, by its name. Plain tuples keep the child's imports few.
 Ranges = dict[str, tuple[tuple[int, ...], ...]]
+#: For one large write Linux takes large pages, which a virtual machine is slow to supply.
+_CHUNK = 2**18
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,8 @@ def build(job: Job) -> Built:
 
 def _write(engine: Any, job: Job) -> None:
     try:
-        job.engine.write_bytes(engine)
+        with job.engine.open("wb") as stream, memoryview(engine) as view:
+            stream.writelines(view[at : at + _CHUNK] for at in range(0, len(view), _CHUNK))
     except OSError as error:
         raise UsageError(f"cannot write {job.destination}: {error.strerror}") from error
     # Full TensorRT promises to embed libraries only in version-compatible engines.

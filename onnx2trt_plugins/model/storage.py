@@ -16,7 +16,7 @@ from onnx2trt_plugins.model import wire
 
 _PLACE = "onnx2trt_plugins.place"
 """In `external_data`, where ONNX ignores it: the offset and length of `raw_data` in the file."""
-_CHUNK = 2**20
+_CHUNK = 2**18
 
 
 class _File:
