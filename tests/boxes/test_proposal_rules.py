@@ -217,3 +217,18 @@ def test_a_decode_of_one_image_of_a_batch_gets_only_its_deltas():
     done = rewrite(ImageByImage(style).model(), profiles=profiles(style))
     assert (done.ops["AnchorDecode"], done.ops["Exp"]) == (2, 0)
     agree(done.original, done.proto, feeds(style, 0))
+
+
+class SortedAgain(Writer):
+    def filtered(self, boxes, scores, *others):
+        lists = super().filtered(boxes, scores, *others)
+        index = self.best(0, lists[1], 2**40)
+        return [self.take(x, index) for x in lists]
+
+
+@pytest.mark.parametrize("name", ["torchvision", "caffe2"])
+def test_a_last_sort_before_nms_changes_nothing(name):
+    style = STYLES[name]
+    done = rewrite(SortedAgain(style).model(), profiles=profiles(style))
+    assert not attributes(done.proto, "RegionProposals")["merged_n"]
+    agree(done.original, done.proto, feeds(style, 0))

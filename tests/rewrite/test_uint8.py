@@ -18,6 +18,8 @@ def inner_types(proto):
         "a = Add(x, x) b = Mul(a, x) c = Sub(seven, b) y = Div(c, seven)",
         "f = Cast<to=1>(x) h = Mul(f, scale) a = Cast<to=2>(h) m = Less(a, x)"
         " y = Where(m, a, seven)",
+        'n = Mod(x, seven) a = BitShift<direction="LEFT">(x, n)'
+        ' y = BitShift<direction="RIGHT">(a, seven)',
         "i = Cast<to=7>(x) j = Mul(i, i) a = Cast<to=2>(j) y = Max(a, x)",
         "t = Transpose(x) f = DequantizeLinear(t, scale, seven) a = Abs(f) y = Cast<to=2>(a)",
     ],

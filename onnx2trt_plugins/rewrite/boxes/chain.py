@@ -153,8 +153,11 @@ def read_selection(stage: Stage, steps: Sequence[Step], order: Sequence[int]) ->
                 if stage.levels[index].filters.read(mask):
                     early.add(index not in own and merged is None)
             continue
+        ranked = {ranks_logits(stage, step, index) for index in step.levels}
+        if step is steps[-1] and step.cap == math.inf and ranked == {False} and own:
+            continue  # NMS sorts by the score anyway
+        logits |= ranked
         stage.drops_nan_first |= any(stage.levels[i].filters.drops_nan for i in step.levels)
-        logits |= {ranks_logits(stage, step, index) for index in step.levels}
         if merged is None and len(step.levels) == 1 and step.levels[0] not in own:
             own[step.levels[0]] = step
         elif merged is None and len(step.levels) == count and False not in early:

@@ -67,11 +67,11 @@ def plain_boxes(trace: Trace, node: Node) -> Array:
     return np.stack(columns, axis=1).reshape(seen.shape)
 
 
-def _weight(trace: Trace, ids: Array) -> tuple[bool, int]:
+def _weight(trace: Trace, ids: Array) -> int:
     """Of two terms, the box is data, and is not a multiple of the largest coordinate."""
     poly = Algebra(trace)(ids[:2])
     kinds = [atom.kind for atom in poly.atoms if atom.source == Source.DATA]
-    return "largest" not in kinds, len(kinds)
+    return len(kinds) - kinds.count("largest")
 
 
 def _gathered(trace: Trace, node: Node) -> list[Array]:

@@ -18,6 +18,7 @@ from onnx2trt_plugins.rewrite.rules import (
     plugin_types,
     region_proposals,
     roi_align,
+    scatter_add,
     score_filter,
     sequences,
     settling,
@@ -35,6 +36,7 @@ RULES: list[Callable[[Context], None]] = [
     sequences.apply,
     uint8.apply,
     idioms.apply,
+    scatter_add.apply,
     # Whole stages
     region_proposals.apply,
     box_detections.apply,

@@ -11,7 +11,7 @@ from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.rewrite.context import Context, Edit
 from onnx2trt_plugins.rewrite.proof import Case
 
-_WRAPPING = ("Add", "Sub", "Mul", "Div", "Mod")
+_WRAPPING = ("Add", "Sub", "Mul", "Div", "Mod", "BitShift")
 _UNCHANGED = (
     *MOVES,
     *("Pad", "GatherND", "GatherElements", "ScatterND", "ScatterElements", "Where", "TopK"),
@@ -85,7 +85,7 @@ def _restate(ctx: Context, edit: Edit, node: Node, carriers: dict[str, Tensor]) 
         results = [edit.Expand(fill_value(node).astype(np.float32), inputs[0])]
     elif node.op in _WRAPPING or (node.op == "Cast" and _is_byte(ctx, old[0])):
         integers = [edit.cast(tensor, np.int32) for tensor in inputs]
-        total = integers[0] if node.op == "Cast" else edit.one(node.op, *integers)
+        total = _in_integers(edit, node, integers)
         results = [edit.Cast(edit.Mod(total, np.int32(256)), to=np.float32)]
     elif node.op == "DequantizeLinear":
         shifted = inputs[0] if g.optional_input(node, 2) is None else edit.Sub(inputs[0], inputs[2])
@@ -105,6 +105,13 @@ def _restate(ctx: Context, edit: Edit, node: Node, carriers: dict[str, Tensor]) 
     else:
         edit.commit(old, new, reason)
     carriers.update((t.name, result) for t, result in pairs if _is_byte(ctx, t))
+
+
+def _in_integers(edit: Edit, node: Node, operands: list[Tensor]) -> Tensor:
+    if node.op != "BitShift":
+        return operands[0] if node.op == "Cast" else edit.one(node.op, *operands)
+    power = edit.Gather(2 ** np.arange(9, dtype=np.int32), edit.Min(operands[1], np.int32(8)))
+    return edit.one("Mul" if node.attrs["direction"] == "LEFT" else "Div", operands[0], power)
 
 
 def _every_value(ctx: Context, node: Node, tensors: list[Tensor]) -> Case:
