@@ -12,7 +12,7 @@ from onnx2trt_plugins.compare.host import binding, cuda
 Enqueue = Callable[[int], object]
 """Launches work on the stream with this handle."""
 
-# Runs are queued a few at a time. Behind a queue of more than eight, an H200 takes about 1 µs longer
+# Runs are queued a few at a time. Behind a queue of more than eight, an H200 takes 1 µs longer
 # from event to event, which would favour work that is slow to launch.
 _RUNS_A_ROUND = 5
 _MAX_ROUNDS = 15
