@@ -1,7 +1,6 @@
-#include "kernels/boxes/box_nms.h"
-
+#include "kernels/boxes/box_nms.cuh"
 #include "kernels/boxes/nms.cuh"
-#include "kernels/boxes/scores.cuh"
+#include "kernels/launch.cuh"
 
 namespace onnx2trt_plugins {
 namespace {
@@ -19,20 +18,6 @@ struct KeptBoxes {
     indices = workspace.take<unsigned>(segments * scratch.keptEach);
   }
 };
-
-__device__ void storeRow(const BoxNmsProblem& problem, size_t row, unsigned image, unsigned label,
-                         unsigned box) {
-  const auto store = [&](auto* out) {
-    out += row * (2 + problem.classColumn);
-    *out++ = image;
-    if (problem.classColumn) *out++ = label;
-    *out = box;
-  };
-  if (problem.int32Indices)
-    store(static_cast<int32_t*>(problem.indices));
-  else
-    store(static_cast<int64_t*>(problem.indices));
-}
 
 // A Job (see nms.cuh) with a segment for each class of each image.
 struct SuppressClasses : KeptBoxes {
@@ -54,10 +39,7 @@ struct SuppressClasses : KeptBoxes {
       const unsigned index = source.format.index(key);
       details = {{}, 0, index, 0};
       const Box box = loadBox(problem.boxes, problem.half, image * problem.length + index);
-      if (!problem.centerAndSize) return {withOrderedCorners(box), 0};
-      const float halfWidth = __fmul_rn(box.x2, 0.5f), halfHeight = __fmul_rn(box.y2, 0.5f);
-      return {{box.x1 - halfWidth, box.y1 - halfHeight, box.x1 + halfWidth, box.y1 + halfHeight},
-              0};
+      return {cornersOf(problem, box), 0};
     }
 
     __device__ void keep(unsigned slot, const Details& details) const {
@@ -90,20 +72,17 @@ struct SuppressClasses : KeptBoxes {
     Scores source = scores.advanced(size_t{number} * scores.length);
     source.length = existingRows(problem.rowCounts, image, scores.length);
     prefetchBoxes(image);
-    int64_t limit = scratch.keptEach;
-    if (problem.maxPerClassInput) limit = min(max(*problem.maxPerClassInput, int64_t{0}), limit);
-    const float iou = problem.iouThresholdInput ? *problem.iouThresholdInput : problem.iouThreshold;
-    const float least =
-        problem.scoreThresholdInput ? *problem.scoreThresholdInput : problem.scoreThreshold;
+    const unsigned limit = keptLimit(problem, scratch.keptEach);
+    const float least = scoreThresholdOf(problem);
     return {*this,
             number,
             image,
             source,
             passingOrdinals(problem.scoreTest, least),
             problem.scoreTest != Test::kNone && least > 0,
-            unsigned(limit),
-            unsigned(limit),
-            IouTest(iou < 0 ? 0 : iou)};
+            limit,
+            limit,
+            iouTestOf(problem)};
   }
 };
 
@@ -115,6 +94,7 @@ __global__ void __launch_bounds__(kPackThreads)
     packRows(const __grid_constant__ SuppressClasses job, unsigned segmentsEach) {
   const unsigned segments = job.segments, each = job.scratch.keptEach;
   const unsigned first = blockIdx.x * segmentsEach, end = min(first + segmentsEach, segments);
+  waitForPreviousKernel();
   unsigned before = 0, all = 0;
 #pragma unroll 4
   for (unsigned number = threadIdx.x; number < segments; number += kPackThreads) {
@@ -144,7 +124,7 @@ __global__ void __launch_bounds__(kPackThreads)
 }  // namespace
 
 size_t boxNmsWorkspaceBytes(const BoxNmsProblem& problem) {
-  return workspaceBytes<KeptBoxes>(problem);
+  return std::max(workspaceBytes<KeptBoxes>(problem), shortNmsWorkspaceBytes(problem));
 }
 
 void boxNms(const BoxNmsProblem& problem, void* memory, cudaStream_t stream) {
@@ -155,13 +135,14 @@ void boxNms(const BoxNmsProblem& problem, void* memory, cudaStream_t stream) {
                             problem};
   if (job.segments == 0 || job.scratch.keptEach == 0)
     return checkCuda(cudaMemsetAsync(problem.count, 0, sizeof(int32_t), stream));
+  if (tryShortNms(problem, memory, stream)) return;
   launchNms(job, problem.length, stream);
   if (job.packed()) return;
   const unsigned segmentsEach = (job.segments - 1) / kMaxPackBlocks + 1;
   const unsigned runs = (job.segments - 1) / segmentsEach + 1;
   const unsigned sharers =
       std::min((job.scratch.keptEach - 1) / kPackThreads + 1, kMaxPackBlocks / runs);
-  packRows<<<dim3(runs, sharers), kPackThreads, 0, stream>>>(job, segmentsEach);
+  checkCuda(launchEarly(packRows, dim3(runs, sharers), kPackThreads, 0, stream, job, segmentsEach));
 }
 
 }  // namespace onnx2trt_plugins

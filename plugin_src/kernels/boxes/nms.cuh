@@ -45,7 +45,7 @@ struct CandidateList {
 struct NmsScratch {
   static constexpr int64_t kLargestChunk = 32 * kMaxThreads;
   static constexpr int64_t kPoolCandidates = 3 << 18;
-  static constexpr int64_t kPoolOverlapQuads = 1 << 19;
+  static constexpr int64_t kPoolOverlapQuads = kMaxTeams * TileOverlaps::quads(128);
 
   TeamBoard* boards;
   Key64* unsorted;
@@ -59,7 +59,7 @@ struct NmsScratch {
   unsigned chunkEach;
   unsigned tileEach;
 
-  __host__ __device__ static int overlapQuads(int tile) { return (tile + 127) / 128 * tile; }
+  __host__ __device__ static int overlapQuads(int tile) { return TileOverlaps::quads(tile); }
 
   // Never takes more for a smaller problem, as the workspace is sized for the largest shapes.
   static NmsScratch carve(Workspace& workspace, int64_t segments, int64_t length, int64_t limit) {
@@ -201,8 +201,10 @@ class Suppression {
     unsigned alive = lowBits(chunkSize_ - first) & ~lowBits(cursor_ - first);
     if (alive) alive &= ~dead()[threadIdx.x];
     const Prefix prefix = blockPrefix(__popc(alive));
-    for (unsigned slot = prefix.before; alive && slot < room; alive &= alive - 1)
-      tile.place(slot++) = first + __ffs(alive) - 1;
+    const unsigned end = min(prefix.before + __popc(alive), room);
+#pragma unroll 4
+    for (unsigned slot = prefix.before; slot < end; ++slot, alive &= alive - 1)
+      tile.place(slot) = first + __ffs(alive) - 1;
     __syncthreads();
     cursor_ = prefix.total > room ? tile.place(room - 1) + 1 : chunkSize_;
     return min(prefix.total, room);
@@ -216,7 +218,6 @@ class Suppression {
     if (size == 0) return 0;
     const bool present = threadIdx.x < size;
     tile.set(threadIdx.x, present ? chunk().get(tile.place(threadIdx.x)) : Candidate{});
-    __syncthreads();
     uint4* const overlaps = scratch_.overlaps + NmsScratch::overlapQuads(stride) * team_.index;
     findOverlaps(team_, tile, size, segment_.iouTest, overlaps, stride);
     team_.sync();

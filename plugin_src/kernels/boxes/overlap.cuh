@@ -30,12 +30,16 @@ class IouTest {
     halfStep_ = __uint_as_float(__float_as_uint(threshold) & 0x7f800000u) * 0x1p-24f;
   }
 
-  __device__ bool suppresses(Box a, Box b) const {
+  __device__ bool suppresses(Box a, Box b) const { return int(sign(a, b)) < 0; }
+
+  // The top bit is the answer; a GPU's arithmetic gives NaN without it. For boxes that do not meet,
+  // `shared` is at most 0 and `joint` at least +0, even if their sizes are negative.
+  __device__ unsigned sign(Box a, Box b) const {
     const float width = fminf(a.x2, b.x2) - fmaxf(a.x1, b.x1);
     const float height = fminf(a.y2, b.y2) - fmaxf(a.y1, b.y1);
     const float shared = __fmul_rn(fmaxf(width, 0), height);
-    const float joint = (area(a) + area(b)) - shared;
-    return (shared > 0) & (fmaf(-threshold_, joint, shared) > halfStep_ * joint);
+    const float joint = (fabsf(area(a)) + fabsf(area(b))) - shared;
+    return __float_as_uint(fmaf(halfStep_, joint, -fmaf(-threshold_, joint, shared)));
   }
 
  private:

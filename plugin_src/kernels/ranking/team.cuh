@@ -47,15 +47,23 @@ inline int64_t boardsFor(int64_t segments) {
   return std::min<int64_t>(segments, kMaxCooperatingBlocks / 2);
 }
 
+inline int deviceAttribute(cudaDeviceAttr attribute) {
+  int device = 0, value = 0;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&value, attribute, device);
+  return value;
+}
+
+inline int usableProcessors() {
+  return std::clamp(deviceAttribute(cudaDevAttrMultiProcessorCount), 1, kMaxCooperatingBlocks);
+}
+
 // Shares the GPU among the segments. A team gets at most `usefulBlocks`, and at least
 // `neededBlocks` even if teams must then take several segments in turn.
 inline TeamPlan planTeams(int64_t segments, int64_t usefulBlocks, int64_t neededBlocks,
                           int64_t usefulThreads, TeamBoard* boards) {
-  int device = 0, processors = 1, cooperative = 0;
-  cudaGetDevice(&device);
-  cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device);
-  cudaDeviceGetAttribute(&cooperative, cudaDevAttrCooperativeLaunch, device);
-  processors = std::min(processors, kMaxCooperatingBlocks);
+  const int processors = usableProcessors();
+  const bool cooperative = deviceAttribute(cudaDevAttrCooperativeLaunch);
   const int64_t blocks =
       std::min({std::max(processors / segments, neededBlocks), usefulBlocks, int64_t{processors}});
   if (blocks > 1 && cooperative)
@@ -196,6 +204,14 @@ __device__ T acrossLanes(T value, int lanes, Combine combine) {
   for (int distance = lanes / 2; distance > 0; distance /= 2)
     value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
   return value;
+}
+
+__device__ inline unsigned warpLargest(unsigned value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(kAllLanes, value);
+#else
+  return acrossLanes(value, 32, [](unsigned a, unsigned b) { return max(a, b); });
+#endif
 }
 
 // From the sum of each warp, which lane n holds for warp n.
