@@ -130,6 +130,18 @@ def test_another_setting_becomes_another_attribute(change):
     assert "BoxDetections" in ops(result), findings
 
 
+@pytest.mark.parametrize("post_n", [3, 7])
+@pytest.mark.parametrize("name", ROWS)
+def test_a_small_limit_does_not_hide_the_labels_of_unused_rows(name, post_n):
+    head = replace(HEADS[name], post_n=post_n, pre_n=4)
+    result, findings = judge(head)
+    assert "BoxDetections" in ops(result), findings
+    inputs = {key: x - 9 * key.startswith("scores") for key, x in feeds(head, 0).items()}
+    inputs["scores0"][0].flat[1] = 9  # one box, in the first image
+    expected = run(build(head), inputs)
+    assert expected[1][1, 0] == -1 and same(expected, run(result, inputs))
+
+
 def test_offsets_that_skip_the_background_get_labels_that_do():
     result, _ = judge(replace(HEADS["torchvision"], change="offsets from the first class"))
     assert attributes(result, "BoxDetections")["background"] == b"none"

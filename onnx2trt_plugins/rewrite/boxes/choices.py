@@ -41,12 +41,21 @@ def _best(keys: Array, count: int, last: Array | None = None) -> Array:
     return near[np.argsort(rank[near], kind="stable")]
 
 
-def top_k(node: Node, keys: Array, constant: Array, count: int, axis: int) -> Selection:
+def _with_padding(keys: Array, count: int, padding: Array) -> Array:
+    """The best, and in the last places the last two rows of padding, which show what it holds."""
+    shown = np.flatnonzero(padding)[-2:]
+    order = _best(keys, len(keys), padding)
+    return np.append(order[: count - len(shown)], shown) if len(shown) < count else order[:count]
+
+
+def top_k(
+    node: Node, keys: Array, constant: Array, count: int, axis: int, after_nms: bool = False
+) -> Selection:
     """Constants among the keys are padding, and rank last."""
     moved, padding = np.moveaxis(keys, axis, -1), np.moveaxis(constant, axis, -1)
     lines = moved.reshape(-1, moved.shape[-1])
     pairs = zip(lines, padding.reshape(lines.shape), strict=True)
-    chosen = [_best(line, count, last) for line, last in pairs]
+    chosen = [(_with_padding if after_nms else _best)(line, count, last) for line, last in pairs]
     indices = np.moveaxis(np.reshape(chosen, (*moved.shape[:-1], count)), -1, axis)
     return Selection(node, lines, chosen, indices)
 

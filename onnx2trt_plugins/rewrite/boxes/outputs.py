@@ -135,10 +135,11 @@ def final_order(trace: Trace, nms: Selection, tail: Selection | None) -> tuple[l
 
 class _Reader:
     def __init__(
-        self, trace: Trace, last: Node, kept: Sequence[Kept], batched: bool, total: int | None
+        self, trace: Trace, last: Node, kept: Sequence[Kept], batched: bool, spare: int | None
     ) -> None:
         self.trace, self.last, self.kept = trace, last, kept
-        self.batched, self.total = batched, total
+        self.batched, self.spare = batched, spare
+        """The place among the results of the row that follows all images' boxes, if padded."""
 
     def follows(self, tensor: Tensor) -> bool:
         return any(node is self.last for node in self.trace.choices(tensor))
@@ -172,12 +173,12 @@ class _Reader:
         """`ids` is one column, `[images, rows]`."""
         trace, length = self.trace, ids.shape[1]
         real = np.arange(length) < np.array([[kept.count] for kept in self.kept])
-        if self.total is None and not real.all():
+        if self.spare is None and not real.all():
             return None
         rest = trace.numbers(ids[~real])
         if rest is None:
             return None
-        is_last = np.nonzero(~real)[1] == self.total
+        is_last = np.nonzero(~real)[1] == self.spare
         parts = [np.unique(rest[~is_last]), np.unique(rest[is_last])]
         if max(map(len, parts)) > 1:
             return None
@@ -257,7 +258,8 @@ def read_ending(
     batched = padded or len(kept) > 1 or not fixed
     if batched and not padded and first.op != "TopK":
         raise Declined("the boxes of several images come out as one list")
-    reader = _Reader(trace, last, kept, batched, len(first.indices) if padded else None)
+    spare = int(np.argmax(tail.chosen[0])) if tail and padded else None
+    reader = _Reader(trace, last, kept, batched, spare)
     outputs, inside = _walk(reader, first.node)
     caps = {limit(trace, last, output.tensor) for output in outputs}
     lengths = {output.shape[output.axis] for output in outputs}
@@ -269,6 +271,8 @@ def read_ending(
     cap = min(sliced, top_k_cap(trace, tail or first)) if last.op == "TopK" else sliced
     if rows != min(cap, len(first.indices) + 1 if padded else max(k.count for k in kept)):
         raise Declined("the results hold other rows than the best ones")
+    if tail and spare is not None and (spare >= rows or tail.chosen[0][spare] < len(first.indices)):
+        raise Declined("too few rows come out to show what the unused ones hold")
     sizes = _sizes_in_use(reader, outputs, inside, rows, sliced)
     return Ending(outputs, sizes, cap, batched, padded)
 

@@ -243,7 +243,8 @@ class Trace(Boundary):
         count = self.value(node.inputs[1]).item() if node.op == "TopK" else 1
         if not 0 <= count <= keys.shape[axis]:
             raise RunError(f"{describe(node)} takes {count} of {keys.shape[axis]}")
-        found = choices.top_k(node, keys, self.is_constant(keys), count, axis)
+        after_nms = any(n.op == "NonMaxSuppression" for n in self.choices(node.inputs[0]))
+        found = choices.top_k(node, keys, self.is_constant(keys), count, axis, after_nms)
         if node.op == "ArgMax" and not node.attrs.get("keepdims", 1):
             return Selection(node, found.keys, found.chosen, found.indices.squeeze(axis))
         return found
