@@ -44,12 +44,16 @@ def _choose(inputs: Sequence[Tensor], given: dict[str, Shape], step: int) -> dic
             if isinstance(dim, str):
                 named[dim] = size
     shapes = dict(given)
+    has_batch = any(len(t.shape or ()) > 3 and isinstance(t.shape[0], str) for t in inputs)
     for tensor in inputs:
         if tensor.name in given or tensor.shape is None:
             continue
         sizes = []
         for axis, dim in enumerate(tensor.shape):
-            batch = axis == 0 and len(tensor.shape) > 2
+            # Beside a batch of images, two or three columns hold each image's size.
+            batch = axis == 0 and (
+                len(tensor.shape) > 2 or (has_batch and tensor.shape[-1] in (2, 3))
+            )
             size = _BATCHES[step] if batch else _SIZES[step][axis % 2]
             if isinstance(dim, str):
                 size = named.setdefault(dim, size)

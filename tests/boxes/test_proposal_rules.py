@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 import pytest
 
+from onnx2trt_plugins.model.profiles import sample_shapes
 from onnx2trt_plugins.rewrite.rules import box_decode, region_proposals
 from tests import samples
 from tests.boxes.proposal_graphs import BASE, STYLES, Writer, build, feeds, profiles
@@ -232,3 +234,17 @@ def test_a_last_sort_before_nms_changes_nothing(name):
     done = rewrite(SortedAgain(style).model(), profiles=profiles(style))
     assert not attributes(done.proto, "RegionProposals")["merged_n"]
     agree(done.original, done.proto, feeds(style, 0))
+
+
+def test_levels_that_are_decoded_and_then_joined_all_get_their_op():
+    style = replace(STYLES["detectron2"], last="decode", size_test="")
+    done = rewrite(build(style), profiles=profiles(style))
+    assert (done.ops["AnchorDecode"], done.ops["Exp"]) == (2, 0)
+    agree(done.original, done.proto, feeds(style, 0))
+
+
+def test_sample_shapes_give_image_info_a_row_for_each_image():
+    shapes = {"image": ["n", 3, "h", "w"], "info": ["m", 3], "boxes": ["k", 4]}
+    inputs = [gs.Variable(name, np.float32, shape) for name, shape in shapes.items()]
+    for sample in sample_shapes(inputs, []):
+        assert sample["image"][0] == sample["info"][0] < sample["boxes"][0]

@@ -160,6 +160,8 @@ class Probes:
     def _column(self, case: Case, entry: Entry) -> Array | None:
         if not isinstance(entry, Column) or not self.stage.is_given(entry):
             return None
+        if case[entry.name].size % entry.width:
+            raise Declined(f"at other input sizes, {entry.name!r} has no row for each image")
         return case[entry.name].reshape(-1, entry.width)[:, entry.index]
 
     def _anchors(self, case: Case, entries: Sequence[Entry], centred: bool) -> None:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from onnx2trt_plugins.errors import Declined
+from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.facts import Facts
 from onnx2trt_plugins.model.graph import Tensor
 from onnx2trt_plugins.model.runtime import RunError
@@ -55,10 +56,11 @@ def apply(ctx: Context) -> None:
         for node in ctx.nodes("Exp") if ctx.wants("Exp") and wanted not in ctx.options.keep else ():
             tensors = [] if ctx.in_loop(node) else box_tensors(ctx, node, op == "TopKDecode")
             if tensors and tensors[0].name not in tried:
-                tried.add(tensors[0].name)
                 samples = samples or sampling.samples(ctx)
                 with ctx.attempt(op, node) as edit:
                     (_best if op == "TopKDecode" else _every)(edit, samples, tensors)
+                # Other levels may end in the same tensor, and get their turn if this one went.
+                tried |= {tensors[0].name} if g.is_live(node) else set()
 
 
 def _furthest(

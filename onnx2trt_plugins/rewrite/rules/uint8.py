@@ -20,6 +20,7 @@ _UNCHANGED = (
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
 )
 """Ops that give the same numbers on floats."""
+_RESTATED = ("Cast", "ConstantOfShape", "DequantizeLinear", *_WRAPPING, *_UNCHANGED)
 _BLENDS = (
     "TensorRT has no uint8 inside a model, and runtimes round blended bytes in different ways: "
     "cast the image to float before it is resized"
@@ -28,7 +29,7 @@ _BLENDS = (
 
 def apply(ctx: Context) -> None:
     carriers: dict[str, Tensor] = {}
-    for node in ctx.nodes("Cast", "ConstantOfShape", "DequantizeLinear", *_WRAPPING, *_UNCHANGED):
+    for node in ctx.nodes(*_RESTATED):
         tensors = [t for t in (*node.inputs, *node.outputs) if t.name and _is_byte(ctx, t)]
         if tensors and not _is_boundary(ctx, node, carriers) and not _is_inexact(node):
             if node.op == "Resize" and node.attrs.get("mode", "nearest") != "nearest":
@@ -42,7 +43,7 @@ def _is_byte(ctx: Context, tensor: Tensor) -> bool:
 
 
 def _is_boundary(ctx: Context, node: Node, carriers: dict[str, Tensor]) -> bool:
-    """A Cast of an input or to an output, or a node that moves quantized data."""
+    """A Cast of an input or for what needs bytes, or a node that moves quantized data."""
     if _is_quantized(ctx, node):
         return True
     if node.op == "DequantizeLinear":
@@ -51,7 +52,8 @@ def _is_boundary(ctx: Context, node: Node, carriers: dict[str, Tensor]) -> bool:
         return False
     source, result = node.inputs[0], node.outputs[0]
     if _is_byte(ctx, result):
-        return not result.outputs and ctx.facts[source].dtype in (np.float32, np.float16)
+        carried = any(g.is_standard(reader, *_RESTATED) for reader in result.outputs)
+        return not carried and ctx.facts[source].dtype in (np.float32, np.float16)
     return source.name not in carriers and ctx.facts[result].dtype in (np.float32, np.float16)
 
 
