@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnx2trt_plugins.compare import host
-from onnx2trt_plugins.ops import BoxNms, LargeTopK
+from onnx2trt_plugins.ops import BoxDetections, BoxNms, LargeTopK
 from onnx2trt_plugins.ops.ranking import NAN_PASSING
 from tests.boxes.cases import (
     MAKERS,
@@ -13,6 +13,7 @@ from tests.boxes.cases import (
     boxes_of,
     empty_cases,
     f32,
+    inputs_for,
     nan_passing_case,
     random_case,
     scores_of,
@@ -48,6 +49,15 @@ def test_larger(name, scale, seed):
 @pytest.mark.parametrize("name", ["TopKDecode", "RegionProposals", "BoxDetections", "BoxNms"])
 def test_filters_that_pass_nan(name, seed, test):
     check(*nan_passing_case(name, seed, test))
+
+
+@pytest.mark.parametrize("step", [0.0, 512.0])
+@pytest.mark.parametrize("kind", ["ties", "equal", "special"])
+def test_ties_class_by_class_without_a_selection(kind, step):
+    op = BoxDetections(
+        layout="rows", nms_groups="ordered_offsets", group_step=step, score_test="gt"
+    )
+    check(op, inputs_for(op, np.random.default_rng(0), [(20, 30)], classes=7, kind=kind))
 
 
 @pytest.mark.parametrize("name", EMPTY)
