@@ -1,42 +1,44 @@
-// Each block of a cluster tells all the others one number. Needs compute capability 9.0 and CUDA
+// Each warp of a cluster tells all the others one number. Needs compute capability 9.0 and CUDA
 // 12.1. Asynchronous stores spare the memory fence that a cluster barrier would bring.
 #pragma once
 
-#include <cstdint>
+#include "kernels/warp.cuh"
 
 namespace onnx2trt_plugins {
 
-// Lives in shared memory, and serves once. The grid is one cluster.
-template <int Blocks>
+// Lives in shared memory, and serves once. Every thread calls open, sendToAll and receive.
+// `blocks`, the size of the cluster, is a multiple of 4; `warp` counts through the cluster.
 class ClusterMailbox {
-#if __CUDA_ARCH__ >= 900
  public:
-  // Every thread calls this, then sendToAll.
-  __device__ void open() {
+  static constexpr int kMaxWarps = 128;
+
+#if __CUDA_ARCH__ >= 900
+  __device__ void open(uint32_t blocks) {
     if (threadIdx.x == 0) {
       asm volatile(
           "mbarrier.init.shared::cta.b64 [%0], 1;"
           "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
           "fence.mbarrier_init.release.cluster;" ::"r"(address(&barrier_)),
-          "n"(Blocks * 4)
+          "r"(warps(blocks) * 4)
           : "memory");
     }
     __syncwarp();
     __cluster_barrier_arrive_relaxed();
+    __cluster_barrier_wait();
   }
 
-  __device__ void sendToAll(uint32_t number) {
-    __cluster_barrier_wait();  // every block's mailbox is open
-    if (threadIdx.x >= Blocks) return;
-    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(
-                     inBlock(numbers_ + blockIdx.x, threadIdx.x)),
-                 "r"(number), "r"(inBlock(&barrier_, threadIdx.x))
-                 : "memory");
+  __device__ void sendToAll(uint32_t blocks, uint32_t warp, uint32_t number) {
+    const uint32_t block = threadIdx.x % blocks;
+    const uint32_t to = inBlock(numbers_ + warp, block), barrier = inBlock(&barrier_, block);
+    if (threadIdx.x % 32 >= blocks) return;
+    asm volatile(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(to),
+        "r"(number), "r"(barrier)
+        : "memory");
   }
 
-  // Block i's number in lane i, and 0 in the other lanes. A block must not end before one of its
-  // warps has called this.
-  __device__ uint32_t receive() {
+  // The sum of the numbers of the warps before `warp`, and the sum of all.
+  __device__ uint2 receive(uint32_t blocks, uint32_t warp) {
     for (uint32_t done = 0; !done;) {
       asm volatile(
           "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], 0;"
@@ -45,10 +47,16 @@ class ClusterMailbox {
           : "r"(address(&barrier_))
           : "memory");
     }
-    return threadIdx.x % 32 < Blocks ? numbers_[threadIdx.x % 32] : 0;
+    const uint32_t first = threadIdx.x % 32 * 4;
+    const uint4 n = first < warps(blocks) ? *reinterpret_cast<uint4*>(numbers_ + first) : uint4{};
+    const auto early = [&](uint32_t i, uint32_t number) { return first + i < warp ? number : 0; };
+    return {warpSum(early(0, n.x) + early(1, n.y) + early(2, n.z) + early(3, n.w)),
+            warpSum(n.x + n.y + n.z + n.w)};
   }
 
  private:
+  static __device__ uint32_t warps(uint32_t blocks) { return blocks * (blockDim.x / 32); }
+
   static __device__ uint32_t address(const void* shared) {
     return __cvta_generic_to_shared(shared);
   }
@@ -59,8 +67,8 @@ class ClusterMailbox {
     return mapped;
   }
 #endif
+  alignas(16) uint32_t numbers_[kMaxWarps];
   uint64_t barrier_;
-  uint32_t numbers_[Blocks];
 };
 
 }  // namespace onnx2trt_plugins

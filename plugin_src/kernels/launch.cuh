@@ -45,14 +45,14 @@ cudaError_t launchEarly(void (*kernel)(Parameters...), dim3 grid, dim3 block, si
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
-// A grid that is one cluster. More than one block needs compiledFor90(kernel).
+// A grid of `clusters` clusters of `blocks` blocks. Needs compiledFor90(kernel).
 template <typename... Parameters, typename... Arguments>
-cudaError_t launchCluster(void (*kernel)(Parameters...), unsigned blocks, unsigned threads,
-                          cudaStream_t stream, Arguments const&... arguments) {
+cudaError_t launchClusters(void (*kernel)(Parameters...), unsigned clusters, unsigned blocks,
+                           unsigned threads, cudaStream_t stream, Arguments const&... arguments) {
   cudaLaunchAttribute cluster{};
   cluster.id = cudaLaunchAttributeClusterDimension;
   cluster.val.clusterDim = {blocks, 1, 1};
-  cudaLaunchConfig_t const config{blocks, threads, 0, stream, &cluster, blocks > 1};
+  cudaLaunchConfig_t const config{clusters * blocks, threads, 0, stream, &cluster, 1};
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 

@@ -112,6 +112,15 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) mark(NonZeroBits<T>
   }
 }
 
+// Lists `offset` plus the position of each set bit, in order, so that the list ends at `end`.
+__device__ void listBits(uint32_t bits, uint32_t offset, uint16_t* end) {
+  while (bits != 0) {
+    const uint32_t bit = 31 - __clz(bits);
+    *--end = offset + bit;
+    bits ^= 1u << bit;
+  }
+}
+
 // A warp's found elements, as 16-bit offsets from `base`, so that their indices can be written by
 // consecutive lanes whatever the density.
 struct Stage {
@@ -163,7 +172,7 @@ __device__ void writeAxis(const Stage& stage, Divisor<uint32_t> stride, Divisor<
 
 template <typename Index>
 __device__ void flush(const Stage& stage, const Output& out, const Strides& strides, uint32_t slot,
-                      uint32_t slots) {
+                      uint32_t axisStep) {
   const int lane = threadIdx.x % 32;
   Index* indices = static_cast<Index*>(out.indices);
   // Lanes start before the stretch, so that each store of the warp fills whole lines.
@@ -175,7 +184,7 @@ __device__ void flush(const Stage& stage, const Output& out, const Strides& stri
   if (stage.size <= (!out.transposed || out.rank == 1 ? 96 : out.rank == 2 ? 32 : 0)) {
 #pragma unroll 1
     for (uint32_t i = lane; i < stage.size; i += 32) {
-      Coordinates(out, stage.base + stage.offsets[i]).writeAs<Index>(out, slot + i, slots);
+      Coordinates(out, stage.base + stage.offsets[i]).writeAs<Index>(out, slot + i, axisStep);
     }
   } else if (out.transposed) {
     // A lane keeps one axis, so consecutive lanes write consecutive addresses.
@@ -189,12 +198,23 @@ __device__ void flush(const Stage& stage, const Output& out, const Strides& stri
   } else {
 #pragma unroll 1
     for (int axis = 0; axis < out.rank; ++axis) {
-      Index* to = indices + size_t{slots} * (out.rank - 1 - axis) + slot;
+      Index* to = indices + size_t{axisStep} * (out.rank - 1 - axis) + slot;
       const int first = lane - skew(to);
       writeAxis(stage, strides.of[axis], out.sizes[axis], first, 32, to + first, 32);
     }
   }
   __syncwarp();
+}
+
+// Adds up the threads' shares of both counts. `own` is the warp's count, which later warps add.
+__device__ Place placeWarp(Place share, uint32_t own) {
+  __shared__ uint4 sums[32];
+  const uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  share = {warpSum(share.before), warpSum(share.total)};
+  if (lane == 0) sums[warp] = {share.before, share.total, own};
+  __syncthreads();
+  const uint4 other = lane < blockDim.x / 32 ? sums[lane] : uint4{};
+  return {warpSum(other.x + (lane < warp ? other.z : 0)), warpSum(other.y)};
 }
 
 template <typename Index>
@@ -233,7 +253,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       stage.append(word, upTo, taken * marks.stepSize, marks.stepSize / 32);
       stage.size += found;
     }
-    flush<Index>(stage, out, strides, slot, out.slots(place.total));
+    flush<Index>(stage, out, strides, slot, out.axisStep(place.total));
     slot += stage.size;
     left -= stage.size;
   }
@@ -285,7 +305,7 @@ cudaError_t nonZero(const NonZeroProblem& problem, void* workspace, cudaStream_t
   const nonzero::Output out(problem, elements);
   return withWidth(problem.elementBytes, [&](auto zero) {
     const nonzero::NonZeroBits<decltype(zero)> in(problem.input, elements, problem.floating);
-    if (fitsOneLaunch(in, out)) {
+    if (fitsOneLaunch(in)) {
       const cudaError_t status = launchOne(in, out, stream);
       if (status == cudaSuccess || elements == 0) return status;
       // A small GPU, or a part of one, has no room for the cluster. Any other error comes again.

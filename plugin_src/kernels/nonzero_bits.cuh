@@ -29,7 +29,11 @@ struct NonZeroBits {
   }
 
   __device__ bool isSet(T element) const {
-    return (significant == ~0u ? element : static_cast<T>(element << 1)) != 0;
+    if constexpr (sizeof(T) == 8) {
+      return (element & (uint64_t{significant} << 32 | ~0u)) != 0;
+    } else {
+      return (element & significant) != 0;
+    }
   }
 
   // Whether all of `count` positions from `position` lie inside the tensor.
@@ -59,10 +63,16 @@ struct NonZeroBits {
     if constexpr (sizeof(T) == 8) {
       return (((chunk.y & significant) | chunk.x) != 0) | (((chunk.w & significant) | chunk.z) != 0)
                                                               << 1;
+    } else if constexpr (sizeof(T) == 4) {
+      const auto bit = [&](uint32_t word) { return uint32_t{(word & significant) != 0}; };
+      return bit(chunk.x) | bit(chunk.y) << 1 | bit(chunk.z) << 2 | bit(chunk.w) << 3;
+    } else if constexpr (sizeof(T) == 2) {
+      return (gather(chunk.x, 0x02000100, chunk.y, 0x08000400) |
+              gather(chunk.z, 0x20001000, chunk.w, 0x80004000)) >>
+             7;
     } else {
-      constexpr int kPerWord = 4 / sizeof(T);
-      return wordBits(chunk.x) | wordBits(chunk.y) << kPerWord | wordBits(chunk.z) << 2 * kPerWord |
-             wordBits(chunk.w) << 3 * kPerWord;
+      return gather(chunk.x, 0x08040201, chunk.y, 0x80402010) >> 7 |
+             gather(chunk.z, 0x08040201, chunk.w, 0x80402010) << 1;
     }
   }
 
@@ -71,15 +81,14 @@ struct NonZeroBits {
                                      : sizeof(T) == 2 ? 0x80008000u
                                                       : 0x80000000u;
 
-  __device__ uint32_t wordBits(uint32_t word) const {
-    if constexpr (sizeof(T) == 4) {
-      return (word & significant) != 0;
-    } else {
-      // The add carries into an element's top bit if any lower bit is set; the multiply gathers
-      // the top bits.
-      const uint32_t tops = (((word & ~kSigns) + ~kSigns) | (word & significant)) & kSigns;
-      return sizeof(T) == 1 ? tops * 0x00204081u >> 28 : tops * 0x8001u >> 30;
-    }
+  // The add carries into an element's top bit if any lower bit is set.
+  __device__ uint32_t tops(uint32_t word) const {
+    return (((word & ~kSigns) + ~kSigns) | (word & significant)) & kSigns;
+  }
+
+  // 128 times the sum of the weights, a byte each, that lie at the tops of non-zero elements.
+  __device__ uint32_t gather(uint32_t a, uint32_t aWeights, uint32_t b, uint32_t bWeights) const {
+    return __dp4a(tops(a), aWeights, __dp4a(tops(b), bWeights, 0u));
   }
 };
 

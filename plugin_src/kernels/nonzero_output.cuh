@@ -1,15 +1,16 @@
-// What NonZero's kernels share: the form of the result, and counting within a block.
+// What NonZero's kernels share: the form of the result.
 #pragma once
 
 #include "kernels/divisor.cuh"
 #include "kernels/nonzero.h"
-#include "kernels/warp.cuh"
 
 namespace onnx2trt_plugins::nonzero {
 
 struct Output {
   void* indices;
   int32_t* count;
+  // A coordinate lies at slot * slotStride + axis * (axisStride + count * strideForEachFound).
+  uint32_t slotStride, axisStride, strideForEachFound;
   uint32_t elements;
   int rank;
   bool transposed, padded, int32Indices;
@@ -18,6 +19,9 @@ struct Output {
   Output(const NonZeroProblem& problem, int64_t elementCount)
       : indices(problem.indices),
         count(problem.count),
+        slotStride(problem.transposed ? problem.rank : 1),
+        axisStride(problem.transposed ? 1 : problem.padded * elementCount),
+        strideForEachFound(!problem.transposed && !problem.padded),
         elements(elementCount),
         rank(problem.rank),
         transposed(problem.transposed),
@@ -28,7 +32,9 @@ struct Output {
     }
   }
 
-  __device__ uint32_t slots(uint32_t total) const { return padded ? elements : total; }
+  __device__ uint32_t axisStep(uint32_t total) const {
+    return axisStride + total * strideForEachFound;
+  }
 };
 
 // An element's position on each axis, from the last to the first, in registers.
@@ -47,10 +53,9 @@ struct Coordinates {
   }
 
   template <typename Index>
-  __device__ void writeAs(const Output& out, size_t slot, size_t slots) const {
-    const size_t step = out.transposed ? 1 : slots;
-    Index* to = static_cast<Index*>(out.indices) + (out.transposed ? slot * out.rank : slot) +
-                (out.rank - 1) * step;
+  __device__ void writeAs(const Output& out, uint32_t slot, uint32_t step) const {
+    Index* to = static_cast<Index*>(out.indices) +
+                (size_t{slot} * out.slotStride + size_t{step} * (out.rank - 1u));
 #pragma unroll
     for (int i = 0; i < 8; ++i, to -= step) {
       *to = of[i];
@@ -58,8 +63,9 @@ struct Coordinates {
     }
   }
 
-  __device__ void write(const Output& out, uint32_t slot, uint32_t slots) const {
-    out.int32Indices ? writeAs<int32_t>(out, slot, slots) : writeAs<int64_t>(out, slot, slots);
+  __device__ void write(const Output& out, uint32_t slot, uint32_t total) const {
+    const uint32_t step = out.axisStep(total);
+    out.int32Indices ? writeAs<int32_t>(out, slot, step) : writeAs<int64_t>(out, slot, step);
   }
 };
 
@@ -77,29 +83,9 @@ __device__ inline void clearUnused(const Output& out, uint32_t total) {
   }
 }
 
-// Lists `offset` plus the position of each set bit, in order, so that the list ends at `end`.
-__device__ inline void listBits(uint32_t bits, uint32_t offset, uint16_t* end) {
-  while (bits != 0) {
-    const uint32_t bit = 31 - __clz(bits);
-    *--end = offset + bit;
-    bits ^= 1u << bit;
-  }
-}
-
 // Non-zero elements before this warp's, and in the whole tensor.
 struct Place {
   uint32_t before, total;
 };
-
-// Adds up the threads' shares of both counts. `own` is the warp's count, which later warps add.
-__device__ inline Place placeWarp(Place share, uint32_t own) {
-  __shared__ uint4 sums[32];
-  const uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  share = {warpSum(share.before), warpSum(share.total)};
-  if (lane == 0) sums[warp] = {share.before, share.total, own};
-  __syncthreads();
-  const uint4 other = lane < blockDim.x / 32 ? sums[lane] : uint4{};
-  return {warpSum(other.x + (lane < warp ? other.z : 0)), warpSum(other.y)};
-}
 
 }  // namespace onnx2trt_plugins::nonzero

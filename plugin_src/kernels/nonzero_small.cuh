@@ -11,9 +11,10 @@
 namespace onnx2trt_plugins::nonzero {
 
 constexpr int64_t kMaxThreads = 1024;
-constexpr int64_t kClusterBlocks = 8;  // the portable limit
+constexpr int kClusterBlocks = 8;  // the portable limit
+constexpr int kClusterThreads = ClusterMailbox::kMaxWarps * 32 / kClusterBlocks;
 constexpr int kChunksPerThread = 2;
-constexpr int64_t kClusterValues = 1 << 18;  // more indices than this want more blocks
+constexpr int kClusters = 8;
 
 // Up to 16 KB. A thread writes one element's index. Each block counts the whole input, a chunk a
 // thread, sooner than it could hear from the others.
@@ -21,99 +22,116 @@ template <typename T>
 __global__ void __launch_bounds__(kMaxThreads)
     tiny(NonZeroBits<T> in, const __grid_constant__ Output out) {
   constexpr uint32_t kPerChunk = NonZeroBits<T>::kPerChunk;
+  __shared__ uint2 sums[32];
+  const uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const uint32_t start = blockIdx.x * blockDim.x, position = start + threadIdx.x;
   const uint32_t chunkStart = threadIdx.x * kPerChunk, loose = in.loosePosition(threadIdx.x);
   const uint4 chunk = in.wholeChunk(chunkStart);
   const T mine = in.element(position), looseElement = in.element(loose);
   const Coordinates coordinates(out, position - in.first);  // while the loads are in flight
 
-  const uint32_t count = __popc(in.bits(chunk)), looseCount = in.isSet(looseElement);
-  const Place share{(chunkStart < start ? count : 0) + (loose < start ? looseCount : 0),
-                    count + looseCount};
+  // One sum serves two counts: the total in its low half, and those before in its high half.
+  const auto weight = [&](uint32_t at) { return at < start ? 0x10001u : 1u; };
   const uint32_t votes = __ballot_sync(kAllLanes, in.isSet(mine));
-  const Place place = placeWarp(share, __popc(votes));
-  if (position == 0) *out.count = place.total;
-  if (in.isSet(mine)) {
-    coordinates.write(out, place.before + __popc(votes & lanesBelow()), out.slots(place.total));
-  }
-  if (out.padded) clearUnused(out, place.total);
+  const uint32_t share = warpSum(__popc(in.bits(chunk)) * weight(chunkStart) +
+                                 (in.isSet(looseElement) ? weight(loose) : 0));
+  if (lane == 0) sums[warp] = {share, share + (__popc(votes) << 16)};
+  __syncthreads();
+  const uint32_t* other = lane < warp ? &sums[lane].y : &sums[lane].x;
+  const uint32_t both = warpSum(lane < blockDim.x / 32 ? *other : 0), total = both & 0xffff;
+  if (in.isSet(mine)) coordinates.write(out, (both >> 16) + __popc(votes & lanesBelow()), total);
+  if (position == 0) *out.count = total;
+  if (out.padded) clearUnused(out, total);
 }
 
-// Up to 128 KB. One cluster, whose blocks take `chunks` chunks each and tell each other their
-// counts through shared memory.
+// An element of a warp's stretch, and how many non-zero ones come before it there.
+struct Found {
+  bool set;
+  uint32_t offset, slot;
+};
+
+// The marks of a warp's stretch: `PerLane` bits in each lane.
+template <uint32_t PerLane>
+struct WarpBits {
+  uint32_t bits, before;
+
+  // This lane's non-zero element number `n`.
+  __device__ Found own(uint32_t n) const {
+    uint32_t rest = bits;
+#pragma unroll
+    for (uint32_t i = 0; i + 1 < kClusters; ++i) rest &= rest - (i < n);
+    return {rest != 0, threadIdx.x % 32 * PerLane + __ffs(rest) - 1, before + n};
+  }
+
+  // Consecutive elements for consecutive lanes.
+  __device__ Found inRound(uint32_t round) const {
+    const uint32_t offset = round * 32 + threadIdx.x % 32, bit = offset % PerLane;
+    const uint32_t word = __shfl_sync(kAllLanes, bits, offset / PerLane);
+    const uint32_t slot = __shfl_sync(kAllLanes, before, offset / PerLane);
+    return {(word >> bit & 1) != 0, offset, slot + __popc(word & ((1u << bit) - 1))};
+  }
+};
+
+// Up to 128 KB. The warps of a cluster share out the input, and tell each other their counts
+// through shared memory. Every cluster does so, and then writes its share of the indices.
 template <typename T>
-__global__ void __launch_bounds__(kMaxThreads)
-    small(NonZeroBits<T> in, uint32_t chunks, const __grid_constant__ Output out) {
+__global__ void __launch_bounds__(kClusterThreads)
+    small(NonZeroBits<T> in, const __grid_constant__ Output out) {
 #if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
-  constexpr uint32_t kPerChunk = NonZeroBits<T>::kPerChunk;
-  __shared__ uint16_t offsets[kMaxThreads * kPerChunk];
-  __shared__ uint32_t warpCounts[32];
-  __shared__ ClusterMailbox<kClusterBlocks> blockCounts;
-  const uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const uint32_t start = blockIdx.x * chunks * kPerChunk;
-  const uint32_t offset = threadIdx.x * kChunksPerThread * kPerChunk;
-  uint32_t starts[kChunksPerThread];
+  constexpr uint32_t kPerChunk = NonZeroBits<T>::kPerChunk, kPerLane = kChunksPerThread * kPerChunk;
+  __shared__ ClusterMailbox counts;
+  const uint32_t lane = threadIdx.x % 32, cluster = blockIdx.x / kClusterBlocks;
+  const uint32_t thread = blockIdx.x % kClusterBlocks * blockDim.x + threadIdx.x;
   uint4 loaded[kChunksPerThread];
 #pragma unroll
   for (int i = 0; i < kChunksPerThread; ++i) {
-    const bool mine = threadIdx.x * kChunksPerThread + i < chunks;
-    starts[i] = mine ? start + offset + i * kPerChunk : in.kNowhere;
-    loaded[i] = in.wholeChunk(starts[i]);
+    loaded[i] = in.wholeChunk(thread * kPerLane + i * kPerChunk);
   }
   const T loose = in.element(in.loosePosition(lane));
-  blockCounts.open();
+  counts.open(kClusterBlocks);
   const uint32_t looseBits = __ballot_sync(kAllLanes, in.isSet(loose));
-  uint32_t bits = 0;
+  uint32_t bits = thread == 0 ? looseBits & 0xffff : 0;
+  if (thread == in.end / kPerLane) bits |= looseBits >> 16 << in.lastChunk() % kPerLane;
 #pragma unroll
-  for (int i = 0; i < kChunksPerThread; ++i) {
-    const uint32_t first = starts[i] == 0 ? looseBits & 0xffff : 0;
-    const uint32_t last = starts[i] == in.lastChunk() ? looseBits >> 16 : 0;
-    bits |= (in.bits(loaded[i]) | first | last) << i * kPerChunk;
-  }
+  for (int i = 0; i < kChunksPerThread; ++i) bits |= in.bits(loaded[i]) << i * kPerChunk;
+  const uint32_t count = __popc(bits);
+  counts.sendToAll(kClusterBlocks, thread / 32, warpSum(count));
 
-  const uint32_t upTo = warpInclusiveSum(__popc(bits));
-  if (lane == 31) warpCounts[warp] = upTo;
-  __syncthreads();
-  const uint32_t warpCount = lane < blockDim.x / 32 ? warpCounts[lane] : 0;
-  const uint32_t found = warpSum(warpCount);
-  blockCounts.sendToAll(found);
-  listBits(bits, offset, offsets + warpSum(lane < warp ? warpCount : 0) + upTo);
-  __syncthreads();
-  if (warp * 32 > found && !out.padded) return;
-
-  const uint32_t blockCount = blockCounts.receive();
-  const uint32_t total = warpSum(blockCount), before = warpSum(lane < blockIdx.x ? blockCount : 0);
-  if (blockIdx.x + threadIdx.x == 0) *out.count = total;
+  // Where few are set, a lane writes one of its own in each cluster, and one round is enough.
+  const bool few = kPerLane > 2 * kClusters && __all_sync(kAllLanes, count <= kClusters);
+  const WarpBits<kPerLane> marks{bits, warpInclusiveSum(count) - count};
+  const uint32_t start = (thread - lane) * kPerLane - in.first;
+  Found found = few ? marks.own(cluster) : marks.inRound(cluster);
+  Coordinates coordinates(out, start + found.offset);
+  const uint2 sums = counts.receive(kClusterBlocks, thread / 32);
+  if (found.set) coordinates.write(out, sums.x + found.slot, sums.y);
+  if (blockIdx.x + threadIdx.x == 0) *out.count = sums.y;
 #pragma unroll 1
-  for (uint32_t i = threadIdx.x; i < found; i += blockDim.x) {
-    Coordinates(out, start + offsets[i] - in.first).write(out, before + i, out.slots(total));
+  for (uint32_t round = cluster + kClusters; round < kPerLane && !few; round += kClusters) {
+    found = marks.inRound(round);
+    if (found.set) Coordinates(out, start + found.offset).write(out, sums.x + found.slot, sums.y);
   }
-  if (out.padded) clearUnused(out, total);
+  if (out.padded) clearUnused(out, sums.y);
 #endif
 }
 
-// Enough for each to read a chunk and, within reason, to write an index.
-inline uint32_t threadsFor(int64_t chunks, int64_t elements) {
-  return ceilDiv(std::max(chunks, std::clamp<int64_t>(elements, 1, 256)), 32) * 32;
-}
-
 template <typename T>
-bool fitsOneLaunch(const NonZeroBits<T>& in, const Output& out) {
+bool fitsOneLaunch(const NonZeroBits<T>& in) {
   const int64_t chunks = ceilDiv(in.end, in.kPerChunk);
-  return chunks <= kMaxThreads ||
-         (chunks <= kMaxThreads * kClusterBlocks && out.elements * out.rank <= kClusterValues &&
-          CUDART_VERSION >= 12010 && compiledFor90(small<T>));
+  return chunks <= kMaxThreads || (chunks <= kClusterBlocks * kClusterThreads * kChunksPerThread &&
+                                   CUDART_VERSION >= 12010 && compiledFor90(small<T>));
 }
 
 template <typename T>
 cudaError_t launchOne(const NonZeroBits<T>& in, const Output& out, cudaStream_t stream) {
   const int64_t chunks = ceilDiv(in.end, in.kPerChunk);
   if (chunks > kMaxThreads) {
-    const uint32_t perBlock = ceilDiv(chunks, kClusterBlocks);
-    const uint32_t threads = threadsFor(ceilDiv(perBlock, kChunksPerThread), in.end);
-    return launchCluster(small<T>, kClusterBlocks, threads, stream, in, perBlock, out);
+    const uint32_t warps = ceilDiv(chunks, kClusterBlocks * kChunksPerThread * 32);
+    const uint32_t clusters = std::min<uint32_t>(kClusters, kChunksPerThread * in.kPerChunk);
+    return launchClusters(small<T>, clusters, kClusterBlocks, warps * 32, stream, in, out);
   }
-  const uint32_t threads = threadsFor(chunks, in.end);
+  // Enough for each to read a chunk and, within reason, to write an index.
+  const uint32_t threads = ceilDiv(std::max(chunks, std::clamp<int64_t>(in.end, 1, 256)), 32) * 32;
   tiny<<<std::max<int64_t>(ceilDiv(in.end, threads), 1), threads, 0, stream>>>(in, out);
   return cudaGetLastError();
 }

@@ -7,6 +7,7 @@
 #include "kernels/chunks.cuh"
 #include "kernels/launch.cuh"
 #include "kernels/pad_layout.cuh"
+#include "kernels/pad_plain.cuh"
 #include "kernels/warp.cuh"
 
 namespace onnx2trt_plugins {
@@ -15,12 +16,10 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * 32;
 constexpr int kChunksPerThread = 4;
-constexpr int kWholeThreads = 256;
-constexpr int kWholePerThread = 4;
 constexpr int kRowThreads = 256;
 constexpr int kEdgesPerThread = 2;
-constexpr int64_t kShortRowBytes = 256;    // such rows have too few whole chunks
-constexpr int64_t kFewElements = 1 << 18;  // about as many as a large GPU has threads
+constexpr int64_t kShortRowBytes = 256;  // such rows have too few whole chunks
+constexpr int64_t kSomeElements = 1 << 21;
 
 template <typename T, typename Index>
 struct Tensors {
@@ -28,7 +27,7 @@ struct Tensors {
   T* output;
   const T* valueOnDevice;
   T valueOnHost;
-  Index elements;
+  Index elements, inputElements;
   Index lead;                   // elements from the 16-byte boundary before the output to its start
   Index firstSafe, safeStarts;  // input offsets whose unaligned chunk is read without overrun
 
@@ -48,9 +47,20 @@ __global__ void __launch_bounds__(kThreads)
     padElements(Tensors<T, Index> tensors, const __grid_constant__ PadLayout<Index> layout) {
   const Index element = blockIdx.x * kThreads + threadIdx.x, row = layout.rowLength.divide(element);
   if (element >= tensors.elements) return;
+  // So that the trip for the input need not wait for the one for the amounts.
+  if (layout.readsAmounts() && element < tensors.inputElements) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(tensors.input + element));
+  }
   const T fill = tensors.value();
   const Index column = layout.column(layout.rowMap(), element - row * layout.rowLength.value);
   tensors.output[element] = tensors.read(layout.rowStart(row), column, fill);
+}
+
+template <typename T>
+__device__ uint4 repeated(T value) {
+  const uint64_t pattern = value * (~uint64_t{0} / T(~T{0}));
+  const uint32_t low = pattern, high = pattern >> 32;
+  return {low, high, low, high};
 }
 
 template <typename T, typename Index>
@@ -69,18 +79,24 @@ __global__ void __launch_bounds__(kRowThreads)
   const Index firstRow = Index{blockIdx.x} * rows, start = firstRow * length;
   const uint32_t size = min(tensors.elements - start, Index{rows * length});
   const T fill = tensors.value();
+  bool reads = false;
 #pragma unroll 1
   for (uint32_t row = threadIdx.x; row < rows; row += blockDim.x) {
     rowStarts[row] = row * length < size ? layout.rowStart(firstRow + row) : kFill<Index>;
+    reads |= rowStarts[row] != kFill<Index>;
   }
   const uint32_t row = layout.rowLength.divide(threadIdx.x);
   const Index column = layout.column(layout.rowMap(), threadIdx.x - row * length);
   // The tile lies in its chunks as it will in the output's.
   const uint32_t lead = (start + tensors.lead) % kPerChunk;
   T* tile = reinterpret_cast<T*>(tileChunks) + lead;
-  __syncthreads();
 
-  if (row < passRows) {
+  if (!__syncthreads_or(reads)) {
+#pragma unroll 1
+    for (uint32_t i = threadIdx.x; i * kPerChunk < lead + size; i += blockDim.x) {
+      tileChunks[i] = repeated(fill);
+    }
+  } else if (row < passRows) {
     T values[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -100,13 +116,6 @@ __global__ void __launch_bounds__(kRowThreads)
   for (uint32_t i = threadIdx.x; i < chunks; i += blockDim.x) {
     reinterpret_cast<uint4*>(output + head)[i] = reinterpret_cast<const uint4*>(tile + head)[i];
   }
-}
-
-template <typename T>
-__device__ uint4 repeated(T value) {
-  const uint64_t pattern = value * (~uint64_t{0} / T(~T{0}));
-  const uint32_t low = pattern, high = pattern >> 32;
-  return {low, high, low, high};
 }
 
 // For long rows. A thread writes 16-byte chunks, most of which are one run of the input or all
@@ -180,43 +189,6 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// For wide elements, constant mode and rows of whole chunks, as when an image is padded to a
-// multiple of a stride. No chunk crosses a row, so each element's load only needs a condition.
-template <typename T>
-__global__ void __launch_bounds__(kWholeThreads)
-    padWholeRows(Tensors<T, uint32_t> tensors, const __grid_constant__ PadLayout<uint32_t> layout) {
-  constexpr uint32_t kPerChunk = kChunkBytes / sizeof(T), kFilled = kFill<uint32_t>;
-  struct alignas(kChunkBytes) Chunk {
-    T elements[kPerChunk];
-  };
-  const uint32_t lane = threadIdx.x % 32, warp = (blockIdx.x * kWholeThreads + threadIdx.x) / 32;
-  const uint32_t start = warp * 32 * kWholePerThread * kPerChunk;
-  const uint32_t firstRow = layout.rowLength.divide(start);
-  const uint32_t rowStart = layout.rowStart(firstRow + lane);
-  const auto interior = layout.interior();
-  const T fill = tensors.value();
-
-  Chunk chunks[kWholePerThread];
-#pragma unroll
-  for (int i = 0; i < kWholePerThread; ++i) {
-    const uint32_t element = start + (i * 32 + lane) * kPerChunk;
-    const uint32_t row = layout.rowLength.divide(element);
-    const uint32_t from = __shfl_sync(kAllLanes, rowStart, row - firstRow);
-    const uint32_t at = element - row * layout.rowLength.value - interior.offset;
-    const uint32_t length = element < tensors.elements && from != kFilled ? interior.length : 0;
-    const T* input = tensors.input + static_cast<int32_t>(from + at);
-#pragma unroll
-    for (uint32_t k = 0; k < kPerChunk; ++k) {
-      chunks[i].elements[k] = at + k < length ? __ldg(input + k) : fill;
-    }
-  }
-  Chunk* output = reinterpret_cast<Chunk*>(tensors.output + start) + lane;
-#pragma unroll
-  for (int i = 0; i < kWholePerThread; ++i) {
-    if (start + (i * 32 + lane) * kPerChunk < tensors.elements) output[i * 32] = chunks[i];
-  }
-}
-
 template <typename T, typename Index>
 Tensors<T, Index> describeTensors(const PadProblem& problem, int64_t inputs, int64_t outputs) {
   constexpr int64_t kPerChunk = kChunkBytes / sizeof(T);
@@ -228,6 +200,7 @@ Tensors<T, Index> describeTensors(const PadProblem& problem, int64_t inputs, int
           static_cast<const T*>(problem.value),
           static_cast<T>(problem.valueBits),
           static_cast<Index>(outputs),
+          static_cast<Index>(inputs),
           static_cast<Index>(misalignment(problem.output) / sizeof(T)),
           static_cast<Index>(firstSafe),
           static_cast<Index>(std::max<int64_t>(endSafe - firstSafe - kPerChunk + 1, 0))};
@@ -238,28 +211,25 @@ cudaError_t launchPad(const PadProblem& problem, int64_t inputs, int64_t outputs
                       cudaStream_t stream) {
   const auto tensors = describeTensors<T, Index>(problem, inputs, outputs);
   const PadLayout<Index> layout(problem);
+  const int64_t length = layout.rowLength.value;
+  const bool shortRows = length * sizeof(T) <= kShortRowBytes;
   if constexpr (sizeof(Index) == 4) {
+    const int64_t most = shortRows || sizeof(T) >= 4 ? kSomeElements : 2 * kFewElements;
+    if (plain_pad::launch<T>(problem, layout.plainAxes(), outputs, most, stream)) {
+      return cudaGetLastError();
+    }
     if (outputs <= kFewElements) {
       padElements<<<ceilDiv(outputs, kThreads), kThreads, 0, stream>>>(tensors, layout);
       return cudaGetLastError();
     }
   }
-  if (const int64_t length = layout.rowLength.value; length * sizeof(T) <= kShortRowBytes) {
+  if (shortRows) {
     const int64_t passRows = kRowThreads / length;
     const uint32_t blocks = ceilDiv(outputs, kPasses<T, Index> * passRows * length);
     padRows<<<blocks, ceilDiv(passRows * length, 32) * 32, 0, stream>>>(tensors, layout, passRows);
     return cudaGetLastError();
   }
   const int64_t bytes = (outputs + tensors.lead) * sizeof(T);
-  if constexpr (sizeof(Index) == 4 && sizeof(T) >= 4) {
-    const bool wholeRows =
-        tensors.lead == 0 && layout.rowLength.value * sizeof(T) % kChunkBytes == 0;
-    if (wholeRows && problem.mode == PadMode::Constant) {
-      const uint32_t blocks = ceilDiv(bytes, kWholeThreads * kWholePerThread * kChunkBytes);
-      padWholeRows<<<blocks, kWholeThreads, 0, stream>>>(tensors, layout);
-      return cudaGetLastError();
-    }
-  }
   const uint32_t blocks = ceilDiv(bytes, kThreads * kChunksPerThread * kChunkBytes);
   padChunks<<<blocks, kThreads, 0, stream>>>(tensors, layout);
   return cudaGetLastError();

@@ -1,6 +1,7 @@
 // Where in the input each element of a padded tensor comes from.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include "kernels/divisor.cuh"
@@ -12,6 +13,28 @@ namespace onnx2trt_plugins {
 template <typename Index>
 constexpr Index kFill = ~Index{0};
 
+constexpr int64_t kFewElements = 1 << 18;  // about as many as a large GPU has threads
+
+__host__ __device__ inline int slopeOf(PadMode mode) {
+  return mode == PadMode::Wrap ? 1 : mode == PadMode::Reflect ? -1 : 0;
+}
+
+// Takes a position outside the input one copy of it closer to those from `first` to `last`.
+template <typename Index>
+struct Fold {
+  using Signed = std::make_signed_t<Index>;
+
+  Signed slope, below, above;
+
+  Fold() = default;
+  __host__ __device__ Fold(Signed slope, Index first, Index last)
+      : slope(slope),
+        below(slope > 0 ? last - first + 1 : first * (1 - slope)),
+        above(slope > 0 ? first - last - 1 : last * (1 - slope)) {}
+
+  __device__ Index once(Index at) const { return (Signed(at) < 0 ? below : above) + slope * at; }
+};
+
 // Maps output positions to input positions along one axis.
 template <typename Index>
 struct AxisMap {
@@ -19,8 +42,7 @@ struct AxisMap {
 
   Signed begin, first;  // the amount before; the first input position that is not cropped
   Index inputSize, kept;
-  // A position p outside the input folds back to (p < 0 ? below : above) + slope * p.
-  Signed below, above, slope;
+  Fold<Index> folding;
 
   AxisMap() = default;
   __host__ __device__ AxisMap(PadMode mode, Signed input, Signed output, int64_t amount) {
@@ -30,9 +52,7 @@ struct AxisMap {
     const Signed last = (output - begin < input ? output - begin : input) - 1;
     inputSize = input;
     kept = mode == PadMode::Constant || last < first ? 0 : last - first + 1;
-    slope = mode == PadMode::Wrap ? 1 : mode == PadMode::Reflect && kept > 1 ? -1 : 0;
-    below = slope > 0 ? kept : Index(first) * (1 - slope);
-    above = slope > 0 ? -kept : Index(last) * (1 - slope);
+    folding = Fold<Index>(mode == PadMode::Reflect && kept <= 1 ? 0 : slopeOf(mode), first, last);
   }
 
   __device__ Index source(Index position) const {
@@ -41,16 +61,27 @@ struct AxisMap {
   }
 
   __device__ Index fold(Index at) const {
-    const Index once = (Signed(at) < 0 ? below : above) + slope * at;
+    const Index once = folding.once(at);
     if (once - first < kept) return once;
-    const Index period = slope > 0 ? kept : 2 * (kept - 1);
+    const Index period = folding.slope > 0 ? kept : 2 * (kept - 1);
     const Index phase = remainder(Signed(at) < 0 ? first - at : at - first, period);
-    if (slope > 0) return first + (Signed(at) < 0 && phase != 0 ? period - phase : phase);
+    if (folding.slope > 0) return first + (Signed(at) < 0 && phase != 0 ? period - phase : phase);
     return first + min(phase, period - phase);
   }
 
   // Rare and long: kept out of line.
   static __device__ __noinline__ Index remainder(Index a, Index b) { return a % b; }
+};
+
+struct PlainAxis {
+  Divisor<uint32_t> outputSize;
+  uint32_t begin, inputSize;
+};
+
+// From the last axis to the first that is padded; none if the pad is not plain (pad_plain.cuh).
+struct PlainAxes {
+  int count = 0;
+  PlainAxis of[9];
 };
 
 // The tensor as rows. A row is the last padded axis with all that follows it, so its interior is
@@ -88,6 +119,22 @@ class PadLayout {
     leadingStride_ = stride;
   }
 
+  PlainAxes plainAxes() const {
+    PlainAxes plain;
+    const Index inner = inner_.value;
+    if (mode_ != PadMode::Constant && inner > 1) plain.of[plain.count++] = {inner_, 0, inner};
+    for (int a = -1; a < outerAxes_; ++a) {
+      const Axis& axis = a < 0 ? row_ : outer_[a];
+      if (!isPlain(axis)) return {};
+      const Index merged = plain.count == 0 ? inner : 1;  // a constant fills whole slices alike
+      plain.of[plain.count++] = {Divisor<Index>(axis.outputSize.value * merged),
+                                 axis.map.begin * merged, axis.map.inputSize * merged};
+    }
+    return plain;
+  }
+
+  __device__ bool readsAmounts() const { return begins_ != nullptr; }
+
   // Where the input row for this output row starts, or kFill.
   __device__ Index rowStart(Index row) const {
     Index start = 0;
@@ -106,12 +153,6 @@ class PadLayout {
 
   __device__ AxisMap<Index> rowMap() const { return mapOf(row_); }
 
-  // Where the input row lies in the output row. The offset wraps below zero if it is cropped.
-  __device__ Run interior() const {
-    const AxisMap<Index> map = rowMap();
-    return {map.begin * inner_.value, map.inputSize * inner_.value};
-  }
-
   // The offset in the input row of a column, or kFill.
   __device__ Index column(const AxisMap<Index>& map, Index column) const {
     const Index at = column - map.begin * inner_.value;
@@ -127,10 +168,10 @@ class PadLayout {
     const Index at = column - map.begin * inner, interior = map.inputSize * inner;
     if (at < interior) return {at, min(interior - at, toRowEnd)};
     if (map.kept == 0) return {kFill<Index>, min(Index{0} - at, toRowEnd)};
-    if (inner < wanted && map.slope <= 0) return {0, 0};
+    if (inner < wanted && map.folding.slope <= 0) return {0, 0};
     const Index slice = inner_.divide(column), within = column - slice * inner;
     const Index from = map.fold(slice - map.begin);
-    const Index slices = map.slope > 0 ? map.first + map.kept - from : 1;
+    const Index slices = map.folding.slope > 0 ? map.first + map.kept - from : 1;
     return {from * inner + within, min(slices * inner - within, toRowEnd)};
   }
 
@@ -146,6 +187,15 @@ class PadLayout {
 
   static bool isPadded(const PadAxis& axis) {
     return axis.begin != 0 || axis.beginIndex >= 0 || axis.inputSize != axis.outputSize;
+  }
+
+  bool isPlain(const Axis& axis) const {
+    if (axis.beginIndex >= 0) return false;
+    if (mode_ == PadMode::Constant) return true;
+    const Signed size = axis.map.inputSize, begin = axis.map.begin;
+    const Signed end = axis.outputSize.value - size - begin;
+    if (size == 0 || begin < 0 || end < 0) return false;
+    return mode_ == PadMode::Edge || std::max(begin, end) <= size - (mode_ == PadMode::Reflect);
   }
 
   Axis describe(const PadAxis& axis, int64_t stride) const {

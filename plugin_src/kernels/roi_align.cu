@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <climits>
 
+#include "kernels/divisor.cuh"
+#include "kernels/launch.cuh"
 #include "kernels/roi_align.h"
 
 namespace onnx2trt_plugins {
@@ -19,6 +21,7 @@ constexpr int kMaxTaps = 512;              // of both axes; longer tables take t
 constexpr int kStripSpace = 7 * kThreads;  // row sums held between the two steps
 constexpr int kMaxSlab = 64;
 constexpr int kEnoughBlocks = 1024;
+constexpr int kFewSamples = 3 << 19;
 
 // The two pixels that a sample lies between.
 struct Sample {
@@ -253,6 +256,20 @@ __device__ void poolSeparably(const Slab<T>& slab, const Tables& tables, int out
   }
 }
 
+// The four weighted corners of a sample in one channel, combined.
+template <typename T>
+__device__ __forceinline__ float takeSample(const T* map, int width, Sample v, Sample u,
+                                            bool maxMode) {
+  const auto pixel = [&](unsigned row, unsigned column) {
+    return static_cast<float>(__ldg(map + (row * width + column)));
+  };
+  const float a = v.lowWeight * u.lowWeight * pixel(v.low, u.low);
+  const float b = v.lowWeight * u.highWeight * pixel(v.low, u.high);
+  const float c = v.highWeight * u.lowWeight * pixel(v.high, u.low);
+  const float d = v.highWeight * u.highWeight * pixel(v.high, u.high);
+  return maxMode ? fmaxf(fmaxf(a, b), fmaxf(c, d)) : a + b + c + d;
+}
+
 // Sample by sample: for max mode, which is not separable, and for boxes whose tables are too long.
 template <typename T>
 __device__ __noinline__ void poolDirectly(const Slab<T> slab, const Axis y, const Axis x,
@@ -271,14 +288,8 @@ __device__ __noinline__ void poolDirectly(const Slab<T> slab, const Axis y, cons
         const Sample u = x.at(column, sx);
 #pragma unroll
         for (int k = 0; k < kGroup; ++k) {
-          const T *top = slab.at(first + k, v.low * x.size),
-                  *bottom = slab.at(first + k, v.high * x.size);
-          const float a = v.lowWeight * u.lowWeight * static_cast<float>(top[u.low]);
-          const float b = v.lowWeight * u.highWeight * static_cast<float>(top[u.high]);
-          const float c = v.highWeight * u.lowWeight * static_cast<float>(bottom[u.low]);
-          const float d = v.highWeight * u.highWeight * static_cast<float>(bottom[u.high]);
-          results[k] = maxMode ? fmaxf(results[k], fmaxf(fmaxf(a, b), fmaxf(c, d)))
-                               : results[k] + (a + b + c + d);
+          const float sample = takeSample(slab.at(first + k, 0), x.size, v, u, maxMode);
+          results[k] = maxMode ? fmaxf(results[k], sample) : results[k] + sample;
         }
       }
     }
@@ -305,19 +316,27 @@ __device__ int64_t imageOf(const RoiAlignArgs& args, int row) {
                              : static_cast<const int32_t*>(args.batchIndices)[row];
 }
 
+// A box on its map, for a slab of channels.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    roiAlignKernel(const __grid_constant__ RoiAlignArgs args, int slabChannels) {
-  const int row = blockIdx.x, firstChannel = blockIdx.y * slabChannels;
+struct Placed {
+  Axis y, x;
+  Slab<T> slab;
+  bool empty;  // its output is zeros
+};
+
+template <typename T>
+__device__ __forceinline__ Placed<T> place(const RoiAlignArgs& args, int row, int firstChannel,
+                                           int channels) {
   const float4 box = args.rois[row];
   const int64_t image = imageOf(args, row);
+  const bool used = args.rois.used(row);
   const int levelIndex = levelOf(args, box);
   const PyramidLevel& level = args.levels[max(levelIndex, 0)];
   const Axis y(box.y, box.w, level.spatialScale, args.outputHeight, level.height, args);
   const Axis x(box.x, box.z, level.spatialScale, args.outputWidth, level.width, args);
 
   Slab<T> slab;
-  slab.channels = min(slabChannels, args.channels - firstChannel);
+  slab.channels = min(channels, args.channels - firstChannel);
   slab.plane = level.height * level.width;
   slab.cells = y.bins * x.bins;
   slab.output =
@@ -325,13 +344,43 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
   const bool finite = isfinite(box.x) && isfinite(box.y) && isfinite(box.z) && isfinite(box.w);
   const bool hasMap = levelIndex >= 0 && image >= 0 && image < args.images && slab.plane > 0;
-  if (!(args.rois.used(row) && finite && hasMap && y.samples > 0 && x.samples > 0)) {
+  const int64_t firstPlane = (hasMap ? image : 0) * args.channels + firstChannel;
+  slab.map = static_cast<const T*>(level.map) + firstPlane * slab.plane;
+  return {y, x, slab, !(used && finite && hasMap && y.samples > 0 && x.samples > 0)};
+}
+
+// For an average of so few samples that only the latency counts: a thread a cell, with no tables
+// or barriers, and all its loads under way at once.
+template <typename T, int Ratio>
+__global__ void __launch_bounds__(kThreads, 1)
+    poolFew(Divisor<uint32_t> cells, Divisor<uint32_t> width,
+            const __grid_constant__ RoiAlignArgs args) {
+  const uint32_t item = blockIdx.y * kThreads + threadIdx.x;
+  const uint32_t channel = cells.divide(item), cell = item - channel * cells.value;
+  const uint32_t row = width.divide(cell), column = cell - row * width.value;
+  auto [y, x, slab, empty] = place<T>(args, blockIdx.x, 0, args.channels);
+  y.samples = x.samples = Ratio;  // as a constant, it spares the divisions
+  float sum = 0.0f;
+  if (!empty) {
+    const T* map = slab.at(channel, 0);
+#pragma unroll
+    for (int i = 0; i < Ratio * Ratio; ++i) {
+      sum += takeSample(map, x.size, y.at(row, i / Ratio), x.at(column, i % Ratio), false);
+    }
+  }
+  slab.store(channel, cell, sum / (Ratio * Ratio));
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    poolSlabs(const __grid_constant__ RoiAlignArgs args, int slabChannels) {
+  const auto [y, x, slab, empty] =
+      place<T>(args, blockIdx.x, blockIdx.y * slabChannels, slabChannels);
+  if (empty) {
     for (int i = threadIdx.x; i < slab.channels * slab.cells; i += kThreads)
       slab.output[i] = static_cast<T>(0.0f);
     return;
   }
-  slab.map = static_cast<const T*>(level.map) + (image * args.channels + firstChannel) * slab.plane;
-
   const int2 taps = make_int2(x.tapsPerBin(), y.tapsPerBin());
   const int2 chunks = make_int2((taps.x + kChunk - 1) / kChunk, (taps.y + kChunk - 1) / kChunk);
   if (args.maxMode || (x.bins * chunks.x + y.bins * chunks.y) * kChunk > kMaxTaps) {
@@ -341,19 +390,32 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   }
 }
 
+template <typename T>
+void launchPool(const RoiAlignArgs& args, cudaStream_t stream) {
+  const auto slabsOf = [&](int channels) { return (args.channels - 1) / channels + 1; };
+  const int ratio = args.samplingRatio, cells = args.outputHeight * args.outputWidth;
+  const int64_t boxCells = int64_t{args.channels} * cells;
+  const bool unrolled = (ratio == 1 || ratio == 2) && !args.maxMode;
+  if (unrolled && boxCells <= kFewSamples / (ratio * ratio) / args.rois.rows) {
+    const dim3 grid(args.rois.rows, ceilDiv(boxCells, kThreads));
+    const auto kernel = ratio == 1 ? poolFew<T, 1> : poolFew<T, 2>;
+    kernel<<<grid, kThreads, 0, stream>>>(Divisor<uint32_t>(cells),
+                                          Divisor<uint32_t>(args.outputWidth), args);
+    return;
+  }
+  // Wide slabs spread the cost of the tables; narrow ones fill the GPU when boxes are few.
+  int slabChannels = ratio ? kMaxSlab : kMaxSlab / 2;  // adaptive boxes differ more in cost
+  while (slabChannels > kGroup && int64_t{args.rois.rows} * slabsOf(slabChannels) < kEnoughBlocks)
+    slabChannels /= 2;
+  const dim3 grid(args.rois.rows, slabsOf(slabChannels));
+  poolSlabs<T><<<grid, kThreads, 0, stream>>>(args, slabChannels);
+}
+
 }  // namespace
 
 cudaError_t pyramidRoiAlign(const RoiAlignArgs& args, cudaStream_t stream) {
   if (args.rois.rows == 0 || args.channels == 0) return cudaSuccess;
-  const auto slabsOf = [&](int channels) { return (args.channels - 1) / channels + 1; };
-  // Wide slabs spread the cost of the tables; narrow ones fill the GPU when boxes are few.
-  int slabChannels =
-      args.samplingRatio ? kMaxSlab : kMaxSlab / 2;  // adaptive boxes differ more in cost
-  while (slabChannels > kGroup && int64_t{args.rois.rows} * slabsOf(slabChannels) < kEnoughBlocks)
-    slabChannels /= 2;
-  const dim3 grid(args.rois.rows, slabsOf(slabChannels));
-  const auto kernel = args.half ? roiAlignKernel<__half> : roiAlignKernel<float>;
-  kernel<<<grid, kThreads, 0, stream>>>(args, slabChannels);
+  (args.half ? launchPool<__half> : launchPool<float>)(args, stream);
   return cudaGetLastError();
 }
 

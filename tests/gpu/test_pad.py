@@ -70,7 +70,8 @@ def test_agrees_with_its_body(seed):
 @pytest.mark.parametrize("channels", [1, 3, 18, 96])
 def test_images(mode, dtype, channels):
     x = noise(np.random.default_rng(0), (288 // channels, 37, 131, channels), dtype)
-    check(DynamicPad((1, 2), (1, 3), (2, 1), mode, 5.0), x, misalign=channels == 3)
+    for form in (0, 2):  # computed amounts take other kernels
+        check(DynamicPad((1, 2), (1, 3), (2, 1), mode, 5.0), x, form, misalign=channels == 3)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -121,9 +122,24 @@ def test_long_rows(mode, dtype, begin):
     check(DynamicPad((0, 1), (2, begin), (1, 5000), mode, 5.0), x, 6, misalign=begin == 0)
 
 
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("begin", [-1, 4, 5, 6])
+@pytest.mark.parametrize("images", [1, 300, 4000])
+def test_amounts_around_one_copy_of_the_input(mode, begin, images):
+    x = noise(np.random.default_rng(0), (images, 5, 2, 5, 3), np.float16)
+    check(DynamicPad((1, 3), (begin, 4), (2, begin), mode, 5.0), x)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_short_rows_that_are_mostly_fill(dtype):
+    x = noise(np.random.default_rng(0), (3, 1, 5001, 7), dtype)
+    check(DynamicPad((1, 3), (2, 1), (1, 3), value=5.0), x, 7, misalign=True)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.int64])
 @pytest.mark.parametrize("width", [61, 1333])
 @pytest.mark.parametrize("begin", [-5, 0, 2])
 def test_rows_of_whole_chunks(dtype, width, begin):
-    x = noise(np.random.default_rng(0), (3, 100_000 // width, width), dtype)
-    check(DynamicPad((1, 2), (1, begin), (2, 11 - begin), value=5.0), x, 7 * (begin == 2))
+    x = noise(np.random.default_rng(0), (3, 400_000 // width, width), dtype)
+    check(DynamicPad((1, 2), (1, begin), (2, 11 - begin), value=5.0), x, 4 * (begin == 2))
+    check(DynamicPad((2,), (begin,), (11 - begin,), value=5.0), x)

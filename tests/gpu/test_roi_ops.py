@@ -55,6 +55,18 @@ def test_roi_align(seed):
     assert_agrees(op, inputs, atol=tolerance(inputs[1]), misalign=seed % 2 == 1)
 
 
+@pytest.mark.parametrize("seed", seeds(60))
+def test_roi_align_of_many_boxes_is_as_of_few(seed):
+    """Few samples take another kernel."""
+    op, inputs = cases.roi_align(seed)
+    op = dataclasses.replace(op, sampling_ratio=seed % 2 + 1, counted=False)
+    inputs = inputs[: 1 + len(op.spatial_scales) + op.batched]
+    (few,) = assert_agrees(op, inputs, atol=tolerance(inputs[1]))
+    repeats = (1 << 21) // (few.size * op.sampling_ratio**2) + 1
+    many = [x if x.ndim == 4 else np.repeat(x, repeats, 0) for x in inputs]
+    assert_same(run_plugin(op, many), [np.repeat(few, repeats, 0)], atol=tolerance(few))
+
+
 @pytest.mark.unsanitized
 @pytest.mark.parametrize(("rows", "channels"), [(0, 8), (5, 0), (20, 256), (1100, 131)])
 @pytest.mark.parametrize("sampling_ratio", [0, 2])
