@@ -70,6 +70,15 @@ def test_lists_follow_each_other_in_the_output(images, classes, size, padded):
     assert_agrees(op, [boxes_of(rng, (images, size), 300), scores])
 
 
+@pytest.mark.parametrize("largest", [(1, 2049), (MANY_LISTS, 2048)])
+def test_a_workspace_for_lists_that_are_not_short_holds_a_short_one(largest):
+    def inputs(classes, size):
+        rng = np.random.default_rng(0)
+        return [boxes_of(rng, (1, size), 500), rng.random((1, classes, size), f32)]
+
+    assert_agrees(BoxNms(), inputs(1, 2048), largest=inputs(*largest))
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_settings_with_too_many_lists_to_be_short(seed):
     op, (boxes, scores, *rest) = random_case("BoxNms", seed)

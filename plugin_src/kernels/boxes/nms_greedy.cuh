@@ -106,19 +106,21 @@ __device__ inline unsigned settleChain(unsigned kept, unsigned suppressors) {
 }
 
 // The kept lanes of a warp, from the lanes that would suppress each. A lane is kept if `suppressed`
-// is 0 and no kept lane suppresses it; a few rounds of that settle all but a long chain.
-__device__ inline unsigned settleLanes(unsigned suppressed, unsigned suppressors) {
+// is 0 and no kept lane suppresses it; a few rounds of that settle all but a long chain. Such a
+// chain is likely to go on, so no rounds are tried once `chained` has been set.
+__device__ inline unsigned settleLanes(unsigned suppressed, unsigned suppressors, bool& chained) {
   const auto round = [&](unsigned kept) {
     return __ballot_sync(kAllLanes, !(suppressed | (suppressors & kept)));
   };
   const unsigned alive = round(0);
   unsigned kept = alive;
 #pragma unroll
-  for (int tries = 0; tries < 2; ++tries) {
+  for (int tries = 0; tries < 2 && !chained; ++tries) {
     const unsigned before = round(kept);
     kept = round(before);
     if (kept == before) return kept;
   }
+  chained = true;
   return settleChain(alive, suppressors & lanesBelow());
 }
 
@@ -186,6 +188,7 @@ class BandShare {
 template <int Parts>
 __device__ void settleBand(GreedyMemory<Parts>& memory, unsigned first, unsigned size) {
   unsigned kept[kBandWords - 1] = {};
+  bool chained = false;
 #pragma unroll 1
   for (unsigned word = 0; 32 * word < size; ++word) {
     const unsigned place = 32 * word + laneIndex(), position = memory.open[first + place];
@@ -193,7 +196,7 @@ __device__ void settleBand(GreedyMemory<Parts>& memory, unsigned first, unsigned
 #pragma unroll
     for (int other = 0; other < kBandWords - 1; ++other)
       suppressed |= memory.inBand[other][place] & kept[other];
-    const unsigned lanes = settleLanes(suppressed, memory.inBand[word][place]);
+    const unsigned lanes = settleLanes(suppressed, memory.inBand[word][place], chained);
 #pragma unroll
     for (int other = 0; other < kBandWords - 1; ++other)
       if (other == word) kept[other] = lanes;

@@ -73,7 +73,7 @@ struct TileOverlaps {
 };
 
 // A warp compares kRows neighbouring candidates, from `first` on, with all earlier ones.
-__device__ inline void compareWithEarlier(const TileMemory& tile, int first, bool grouped,
+__device__ inline void compareWithEarlier(const TileMemory& tile, unsigned first, bool grouped,
                                           IouTest test, const TileOverlaps& out) {
   Candidate rows[kRows];
 #pragma unroll
@@ -85,14 +85,15 @@ __device__ inline void compareWithEarlier(const TileMemory& tile, int first, boo
   if (grouped)
     collectSigns(steps, separate,
                  [&](int row, unsigned slot) { return -(rows[row].group ^ tile.groups[slot]); });
+  BoxSet<1>* const sets = out.suppressors + first;
+  unsigned best[kRows];
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
-    const unsigned earlier = lowBits(wordsFor(first + row - laneIndex()));
-    const unsigned word = overlapping[row] & ~separate[row] & earlier;
-    out.suppressors[first + row].ofLane(0) = word;
-    const unsigned best = ~warpLargest(~(32 * (__ffs(word) - 1) + laneIndex()));
-    if (laneIndex() == 0) out.best[first + row] = best;
+    const unsigned notEarlier = laneIndex() < first % 32 + row ? 0 : BoxSet<1>::bitOf(first);
+    const unsigned word = sets[row].ofLane(0) = overlapping[row] & ~separate[row] & ~notEarlier;
+    best[row] = ~warpLargest(~(32 * (__ffs(word) - 1) + laneIndex()));
   }
+  if (laneIndex() < kRows) out.best[first + laneIndex()] = laneIndex() ? best[1] : best[0];
 }
 
 // For every candidate, the earlier ones that would suppress it. Each thread has just set the slot
@@ -103,7 +104,7 @@ __device__ inline void findOverlaps(const Team& team, const TileMemory& tile, un
   const bool grouped = __syncthreads_or(tile.groups[threadIdx.x]);
   // The last ones take longest, so they go first.
 #pragma unroll 1
-  for (int item = (size - 1) / kRows - team.warp(); item >= 0; item -= team.warps())
+  for (int item = (size - 1) / kRows - team.warp(); forWholeWarp(item >= 0); item -= team.warps())
     compareWithEarlier(tile, kRows * item, grouped, test, out);
 }
 
