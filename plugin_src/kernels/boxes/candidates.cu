@@ -1,21 +1,9 @@
 #include "kernels/boxes/candidates.cuh"
 
+#include "kernels/boxes/select_parts.cuh"
 #include "kernels/launch.cuh"
 
 namespace onnx2trt_plugins {
-
-struct Scoring {
-  PairList list;
-  ListScores out;
-  const RowScale* rowScales;
-  Activation activation;
-  Test scoreTest;
-  float scoreThreshold;
-  bool testsSize;
-  bool ranksRaw;
-  unsigned blocksPerImage;
-};
-
 namespace {
 
 constexpr int kRowThreads = 256, kScoringThreads = 512;
@@ -53,36 +41,6 @@ __global__ void __launch_bounds__(kRowThreads)
   best[at] = exists ? ordinalOf(activate(valueOf(bestRaw), activation, scale)) : kAbsent;
 }
 
-__device__ unsigned scorePair(const Scoring& scoring, const Decoder& decoder, size_t image,
-                              size_t at, Pair pair, float& largestCoordinate) {
-  const Site site = decoder.site(image, pair.row);
-  const float raw = decoder.rawScore(site, pair.label);
-  const RowScale scale =
-      scoring.rowScales ? scoring.rowScales[image * decoder.rows + pair.row] : RowScale{};
-  const float score = activate(raw, scoring.activation, scale);
-  if (!passes(score, scoring.scoreTest, scoring.scoreThreshold)) return kAbsent;
-  if (scoring.testsSize || scoring.out.largestCoordinates || scoring.out.boxes) {
-    const ImageInfo info = decoder.imageInfo(image);
-    const Box box = decoder.box(site, pair.label, info);
-    if (scoring.testsSize && !passesSizeTest(decoder.form, box, info)) return kAbsent;
-    largestCoordinate = fmaxf(fmaxf(box.x1, box.y1), fmaxf(box.x2, box.y2));
-    if (scoring.out.boxes) scoring.out.boxes[at] = box;
-  }
-  return ordinalOf(scoring.ranksRaw ? raw : score);
-}
-
-// Writes a position's ordinal and group. Returns its largest coordinate, if it passes.
-__device__ float scorePosition(const Scoring& scoring, const Decoder& decoder, size_t image,
-                               size_t at, Pair pair) {
-  float largest = -INFINITY;
-  const bool exists = pair.row < decoder.existingRows(image) && pair.label != decoder.background;
-  scoring.out.ordinals[at] =
-      exists ? scorePair(scoring, decoder, image, at, pair, largest) : kAbsent;
-  if (scoring.out.groups)
-    scoring.out.groups[at] = scoring.out.groupsAreLevels ? decoder.levelOf(pair.row) : pair.label;
-  return largest;
-}
-
 __global__ void __launch_bounds__(kScoringThreads)
     scorePairs(const __grid_constant__ Scoring scoring, const __grid_constant__ Decoder decoder) {
   const size_t image = blockIdx.x / scoring.blocksPerImage;
@@ -108,87 +66,15 @@ void launchScoring(Scoring scoring, const Decoder& decoder, int64_t images, cuda
   scorePairs<<<images * scoring.blocksPerImage, kScoringThreads, 0, stream>>>(scoring, decoder);
 }
 
-// A Job (see top_k.cuh) with a segment for each part of each image.
-struct SelectParts {
-  using Key = Key64;
-
-  struct Part {
-    Scores scores;  // of the first image
-    size_t imageStride;
-    unsigned firstNumber, firstSlot, slots;
-  };
-
-  struct Segment {
-    const SelectParts& job;
-    const Part& part;
-    size_t image;
-    Scores source;
-    Range<unsigned> ordinals;
-    bool filtered;
-    unsigned slots;
-
-    __device__ void put(unsigned place, Key key) const {
-      const unsigned index = source.format.index(key);
-      const unsigned number = job.givenNumbers ? job.givenNumbers[image * part.imageStride + index]
-                                               : part.firstNumber + index;
-      const size_t at = offset(place);
-      job.numbers[at] = number;
-      job.ordinals[at] = source.format.ordinal(key);
-      if (!job.scoring.out.ordinals) return;
-      const float largest =
-          scorePosition(job.scoring, job.decoder, image, at, Pair::of(number, job.decoder.classes));
-      if (job.scoring.out.largestCoordinates) job.scoring.out.largestCoordinates[at] = largest;
-    }
-
-    __device__ void pad(unsigned place) const {
-      const ListScores& out = job.scoring.out;
-      const size_t at = offset(place);
-      job.numbers[at] = kNoCandidate;
-      job.ordinals[at] = kAbsent;
-      if (out.ordinals) out.ordinals[at] = kAbsent;
-      if (out.groups) out.groups[at] = 0;
-      if (out.largestCoordinates) out.largestCoordinates[at] = -INFINITY;
-    }
-
-    __device__ size_t offset(unsigned place) const {
-      return image * job.slots + part.firstSlot + place;
-    }
-  };
-
-  Decoder decoder;
-  Scoring scoring;  // of what is selected, if it has somewhere to write
-  TopKScratch<Key> scratch;
-  int64_t segments;
-  unsigned images;
-  unsigned* ordinals;
-  unsigned* numbers;
-  size_t slots;
-  const unsigned* givenNumbers = nullptr;  // the parts' own, if they are not consecutive
-  Test test = Test::kNone;
-  float threshold = 0;
-  Part parts[kMaxLevels] = {};
-
-  // The first level is the largest, so its segments start first.
-  __device__ Segment segment(unsigned number) const {
-    const Part& part = parts[number / images];
-    const size_t image = number % images;
-    Scores source = part.scores.advanced(image * part.imageStride);
-    if (source.encoding != Encoding::kOrdinal)
-      source.length = min(source.length, decoder.existingRows(image) * decoder.classes.value);
-    return {*this,     part, image, source, passingOrdinals(test, threshold), test != Test::kNone,
-            part.slots};
-  }
-};
-
 }  // namespace
 
 Shortlist::Shortlist(Workspace& workspace, const Head& head, const Shortlisting& settings)
     : head_(head), settings_(settings) {
-  int64_t longest = 0, slots = 0;
+  int64_t slots = 0;
   for (int i = 0; i < head.levelCount; ++i) {
     const int64_t length = entries(head.levels[i]);
     entries_ += length;
-    longest = std::max(longest, length);
+    longest_ = std::max(longest_, length);
     slots += settings.perLevel ? std::min<int64_t>(settings.keptOf(i), length) : length;
   }
   if (settings.activation == Activation::kSoftmax)
@@ -196,7 +82,7 @@ Shortlist::Shortlist(Workspace& workspace, const Head& head, const Shortlisting&
   if (settings.selects() && !ranksInputs())
     ranks_ = workspace.take<unsigned>(head.images * entries_);
   if (settings.perLevel)
-    perLevel_ = carveStage(workspace, head.levelCount, longest, settings.perLevel, slots);
+    perLevel_ = carveStage(workspace, head.levelCount, longest_, settings.perLevel, slots);
   if (settings.merged)
     merged_ =
         carveStage(workspace, 1, slots, settings.merged, std::min<int64_t>(settings.merged, slots));
@@ -244,21 +130,26 @@ int64_t Shortlist::largestCoordinates() const {
   return scoresAsItSelects() ? list_.length : scoringBlocks(list_.length);
 }
 
+Scoring Shortlist::scoring(const ListScores& scores) const {
+  return {list_,
+          scores,
+          rowScales_,
+          settings_.activation,
+          settings_.scoreTest,
+          settings_.scoreThreshold,
+          head_.decoding.filtersSize()};
+}
+
 void Shortlist::select(const Decoder& decoder, const ListScores& scores,
                        cudaStream_t stream) const {
-  const Scoring scoring{list_,
-                        scores,
-                        rowScales_,
-                        settings_.activation,
-                        settings_.scoreTest,
-                        settings_.scoreThreshold,
-                        head_.decoding.filtersSize()};
-  const Scoring ofLast = scoresAsItSelects() ? scoring : Scoring{};
+  const Scoring ofLast = scoresAsItSelects() ? scoring(scores) : Scoring{};
   rankEntries(decoder, stream);
-  if (settings_.perLevel) selectPerLevel(decoder, settings_.merged ? Scoring{} : ofLast, stream);
+  if (settings_.perLevel)
+    launchTopK(perLevelJob(decoder, settings_.merged ? Scoring{} : ofLast), longest_, head_.images,
+               settings_.perLevel, stream);
   if (settings_.merged) selectMerged(decoder, ofLast, stream);
   if (scores.ordinals && !scoresAsItSelects())
-    launchScoring(scoring, decoder, head_.images, stream);
+    launchScoring(scoring(scores), decoder, head_.images, stream);
 }
 
 void Shortlist::rankEntries(const Decoder& decoder, cudaStream_t stream) const {
@@ -284,8 +175,7 @@ void Shortlist::rankEntries(const Decoder& decoder, cudaStream_t stream) const {
   }
 }
 
-void Shortlist::selectPerLevel(const Decoder& decoder, const Scoring& scoring,
-                               cudaStream_t stream) const {
+SelectParts Shortlist::perLevelJob(const Decoder& decoder, const Scoring& scoring) const {
   SelectParts job{decoder,
                   scoring,
                   perLevel_.scratch,
@@ -298,7 +188,7 @@ void Shortlist::selectPerLevel(const Decoder& decoder, const Scoring& scoring,
     job.test = settings_.scoreTestFirst ? settings_.scoreTest : Test::kNone;
     job.threshold = settings_.scoreThreshold;
   }
-  unsigned firstNumber = 0, firstSlot = 0, longest = 0;
+  unsigned firstNumber = 0, firstSlot = 0;
   for (int i = 0; i < head_.levelCount; ++i) {
     const Level& level = head_.levels[i];
     const unsigned length = entries(level), slots = std::min<unsigned>(settings_.keptOf(i), length);
@@ -307,9 +197,8 @@ void Shortlist::selectPerLevel(const Decoder& decoder, const Scoring& scoring,
     job.parts[i] = {scores, size_t(ranks_ ? entries_ : length), firstNumber, firstSlot, slots};
     firstNumber += length;
     firstSlot += slots;
-    longest = std::max(longest, length);
   }
-  launchTopK(job, longest, head_.images, stream);
+  return job;
 }
 
 void Shortlist::selectMerged(const Decoder& decoder, const Scoring& scoring,
@@ -327,7 +216,7 @@ void Shortlist::selectMerged(const Decoder& decoder, const Scoring& scoring,
                   perLevel_.numbers};
   job.parts[0] = {scoresAt(ordinals, Encoding::kOrdinal, length), size_t(length), 0, 0,
                   unsigned(merged_.slots)};
-  launchTopK(job, length, head_.images, stream);
+  launchTopK(job, length, head_.images, settings_.merged, stream);
 }
 
 }  // namespace onnx2trt_plugins

@@ -57,6 +57,7 @@ struct ListScores {
 };
 
 struct Scoring;
+struct SelectParts;
 
 // Selects the list that a Shortlisting asks for. Constructing it only lays out the workspace.
 class Shortlist {
@@ -67,6 +68,11 @@ class Shortlist {
   int64_t largestCoordinates() const;
   // With `scores`, also applies the activation and both tests to the selected list.
   void select(const Decoder& decoder, const ListScores& scores, cudaStream_t stream) const;
+
+  // The steps of select(), for a kernel that selects on each level itself.
+  void rankEntries(const Decoder& decoder, cudaStream_t stream) const;
+  Scoring scoring(const ListScores& scores) const;
+  SelectParts perLevelJob(const Decoder& decoder, const Scoring& scoring) const;
 
  private:
   struct Stage {
@@ -81,13 +87,12 @@ class Shortlist {
   bool ranksInputs() const;
   Scores levelInput(const Level& level) const;
   bool scoresAsItSelects() const { return settings_.selects() && !settings_.wholeRows; }
-  void rankEntries(const Decoder& decoder, cudaStream_t stream) const;
-  void selectPerLevel(const Decoder& decoder, const Scoring& scoring, cudaStream_t stream) const;
   void selectMerged(const Decoder& decoder, const Scoring& scoring, cudaStream_t stream) const;
 
   const Head& head_;
   const Shortlisting& settings_;
   int64_t entries_ = 0;  // what an image offers to selection: pairs, or rows
+  int64_t longest_ = 0;  // the most that one level offers
   RowScale* rowScales_ = nullptr;
   unsigned* ranks_ = nullptr;  // the entries' ordinals, where the inputs cannot serve as those
   Stage perLevel_, merged_;

@@ -1,6 +1,8 @@
 // A head's whole post-processing: shortlist, tests, and one NMS an image in rank order, which
 // stops when the output is full.
 #include "kernels/boxes/candidates.cuh"
+#include "kernels/boxes/grouping.cuh"
+#include "kernels/boxes/level_nms.cuh"
 #include "kernels/boxes/nms.cuh"
 
 namespace onnx2trt_plugins {
@@ -37,18 +39,13 @@ struct SuppressImages {
       const unsigned position = source.order.position(source.format.index(key));
       const Pair pair = job.list.at(image, position, job.decoder.classes);
       const Decoder& decoder = job.decoder;
-      Box box = job.boxes ? job.boxes[image * job.list.length + position]
-                          : decoder.box(decoder.site(image, pair.row), pair.label,
-                                        decoder.imageInfo(image));
+      const Box box = job.boxes ? job.boxes[image * job.list.length + position]
+                                : decoder.box(decoder.site(image, pair.row), pair.label,
+                                              decoder.imageInfo(image));
       details = {box, valueOf(source.format.ordinal(key)), pair.row, pair.label};
       const int group = job.nms.groupsAreLevels ? decoder.levelOf(pair.row) : pair.label;
-      if (job.nms.grouping == Grouping::kOffsets) {
-        const float offset = __fmul_rn(group, groupStep);
-        box = {box.x1 + offset, box.y1 + offset, box.x2 + offset, box.y2 + offset};
-      }
-      box.x2 += oneIf(job.nms.plusOne);
-      box.y2 += oneIf(job.nms.plusOne);
-      return {withOrderedCorners(box), job.nms.grouping == Grouping::kSeparate ? group : 0};
+      return {seenByNms(job.nms, box, group, groupStep),
+              job.nms.grouping == Grouping::kSeparate ? group : 0};
     }
 
     __device__ void keep(unsigned slot, Details details) const {
@@ -67,22 +64,19 @@ struct SuppressImages {
     }
   };
 
-  __device__ float groupStep(size_t image) const {
-    if (!largestCoordinates) return nms.groupStep;
-    float largest = -INFINITY;
-#pragma unroll 5
-    for (unsigned i = threadIdx.x; i < largestCoordinatesEach; i += blockDim.x)
-      largest = fmaxf(largest, largestCoordinates[image * largestCoordinatesEach + i]);
-    return blockLargest(largest) + 1;
-  }
-
   __device__ Segment segment(size_t image) const {
     Scores source = scores.advanced(image * list.length);
     if (source.encoding != Encoding::kOrdinal)
       source.length = decoder.existingRows(image) * decoder.classes.value;
-    return {*this,           image, source,     passingOrdinals(test, threshold),
-            filtered,        limit, groupLimit, IouTest(nms.iouThreshold),
-            groupStep(image)};
+    return {*this,
+            image,
+            source,
+            passingOrdinals(test, threshold),
+            filtered,
+            limit,
+            groupLimit,
+            IouTest(nms.iouThreshold),
+            groupStep(nms, largestCoordinates, largestCoordinatesEach, image)};
   }
 };
 
@@ -93,7 +87,8 @@ class Detector {
       : head_(head),
         shortlisting_(shortlisting),
         nms_(nms),
-        shortlist_(workspace, head, shortlisting) {
+        shortlist_(workspace, head, shortlisting),
+        byLevel_(workspace, head, shortlisting, nms) {
     const int64_t length = shortlist_.list().length;
     scratch_ = NmsScratch::carve(workspace, head.images, length, limit());
     if (readsInputs()) return;
@@ -102,9 +97,10 @@ class Detector {
       scores_.largestCoordinates =
           workspace.take<float>(head.images * shortlist_.largestCoordinates());
     // A short list that has to be decoded anyway is not decoded twice.
-    if (shortlisting.selects() && !shortlisting.wholeRows &&
-        (measuresStep() || head.decoding.filtersSize()))
-      scores_.boxes = workspace.take<Box>(head.images * length);
+    if (measuresStep() || head.decoding.filtersSize() || byLevel_.applies()) {
+      Box* const boxes = workspace.take<Box>(std::min(head.images * length, kMostDecoded));
+      if (head.images * length <= kMostDecoded) scores_.boxes = boxes;
+    }
     if (nms.tiesByGroup && shortlisting.selects() && !shortlisting.wholeRows) {
       require(groups() * length <= UINT32_MAX, groups(), " groups of ", length,
               " selected candidates are too many; their product is limited to 2^32 - 1");
@@ -116,8 +112,10 @@ class Detector {
   void run(const Detections& out, cudaStream_t stream) const {
     const Decoder decoder(head_);
     const PairList& list = shortlist_.list();
-    shortlist_.select(decoder, scores_, stream);
     const unsigned groupLimit = separate() && nms_.maxPerGroup ? nms_.maxPerGroup : limit();
+    if (byLevel_.tryRun(shortlist_, decoder, scores_, {unsigned(limit()), groupLimit}, out, stream))
+      return;
+    shortlist_.select(decoder, scores_, stream);
     const SuppressImages job{
         scratch_,
         head_.images,
@@ -138,6 +136,8 @@ class Detector {
   }
 
  private:
+  static constexpr int64_t kMostDecoded = 1 << 20;  // more than LevelNms ever takes
+
   bool separate() const { return nms_.grouping == Grouping::kSeparate; }
   bool measuresStep() const { return nms_.grouping == Grouping::kOffsets && nms_.groupStep == 0; }
   int64_t groups() const { return nms_.groupsAreLevels ? head_.levelCount : head_.classes; }
@@ -171,6 +171,7 @@ class Detector {
   const Shortlisting& shortlisting_;
   const GroupedNms& nms_;
   Shortlist shortlist_;
+  LevelNms byLevel_;
   NmsScratch scratch_;
   ListScores scores_;
 };

@@ -113,9 +113,18 @@ class Suppression {
         min(max(8 * min(segment_.limit, scratch_.chunkEach), cheap), scratch_.chunkEach);
     for (; keptCount_ < segment_.limit; size = scratch_.chunkEach) {
       const Key64 lowest = selectChunk(range, size);
-      for (cursor_ = 0; cursor_ < chunkSize_;) {
-        const unsigned count = settleTile();
-        if (keptCount_ == segment_.limit || (cursor_ == chunkSize_ && lowest == range.low)) break;
+      const unsigned sorted = chunkSize_;
+      for (cursor_ = 0; cursor_ < sorted;) {
+        const bool isFirst = cursor_ == 0;
+        unsigned count = settleTile();
+        if (keptCount_ == segment_.limit || (cursor_ == sorted && lowest == range.low)) break;
+        // If one tile has given half of the boxes, the end of a long chunk is left for later.
+        if (isFirst && 2 * count >= segment_.limit && segment_.limit <= blockDim.x)
+          chunkSize_ = min(sorted, size);
+        if (cursor_ == chunkSize_ && chunkSize_ < sorted) {
+          chunkSize_ = sorted;
+          count = recallKept(count);
+        }
         markSuppressed(count);
         team_.sync();
       }
@@ -137,34 +146,38 @@ class Suppression {
 
   // Returns the lowest key that it could have held.
   __device__ Key64 selectChunk(Range<Key64> range, unsigned size) {
-    Key64 *keys = scratch_.unsorted + 2 * chunkOffset(), *spare = keys + size;
+    Key64 *keys = scratch_.unsorted + 2 * chunkOffset(), *spare = keys + scratch_.chunkEach;
     Gathered<Key64> gathered{segment_.source.length, range.low};
     if (keptCount_ == 0 && gathered.count <= size && sortsInBlocks<Key64>(team_, gathered.count)) {
       stageKeys(memory_.sort, segment_.source, range);
       keys = nullptr;
     } else {
       const bool likelyFits = segment_.filtered || keptCount_ > 0;
+      // If one pass can gather all that a filter leaves, sorting those is cheaper than another.
+      const unsigned staged = likelyFits && !team_.alone() ? min(1536u * team_.blocks, 24576u) : 0;
+      const unsigned capacity = max(size, min(staged, scratch_.chunkEach));
       gathered = gatherBest(team_, memory_.select, segment_.source,
-                            SelectRequest<Key64>{range, size / 2, size, likelyFits, keys});
+                            SelectRequest<Key64>{range, size / 2, capacity, likelyFits, keys});
     }
     if (keptCount_ > 0) {
       gathered.count = sift(keys, gathered.count, spare);
       spare = keys;
-      keys += size;
+      keys += scratch_.chunkEach;
     }
+    const auto enter = [&](unsigned place, Key64 key) {
+      chunk().set(place, segment_.candidate(key, details()[place]));
+      if (place % 32 == 0) dead()[place / 32] = 0;
+    };
     chunkSize_ =
-        sortKeys(team_, memory_.sort, keys, spare, gathered.count, [&](unsigned place, Key64 key) {
-          chunk().set(place, segment_.candidate(key, details()[place]));
-          if (place % 32 == 0) dead()[place / 32] = 0;
-        });
-    team_.sync();
+        sortKeys(team_, memory_.sort, segment_.source.format, keys, spare, gathered.count, enter);
+    team_.startOrSync();
     return gathered.low;
   }
 
   // Copies the keys whose boxes survive all kept ones, and returns their number.
   __device__ unsigned sift(const Key64* keys, unsigned count, Key64* survivors) {
     unsigned* const total = team_.alone() ? &memory_.tile.counter : &team_.nextTally().gathered;
-    if (threadIdx.x == 0) memory_.tile.counter = 0;
+    if (threadIndex() == 0) memory_.tile.counter = 0;
     for (unsigned base = 0; base < count; base += team_.threads()) {
       const unsigned position = base + 32 * team_.warp() + laneIndex();
       bool alive = position < count;
@@ -172,9 +185,9 @@ class Suppression {
       Details unused;
       const Candidate candidate = alive ? segment_.candidate(key, unused) : Candidate{};
       for (unsigned first = 0; first < keptCount_; first += blockDim.x) {
-        const unsigned place = first + threadIdx.x;
+        const unsigned place = first + threadIndex();
         __syncthreads();
-        memory_.tile.set(threadIdx.x, place < keptCount_ ? kept().get(place) : Candidate{});
+        memory_.tile.set(threadIndex(), place < keptCount_ ? kept().get(place) : Candidate{});
         __syncthreads();
         alive = survives(memory_.tile, min(keptCount_ - first, blockDim.x), 0, 1, alive, candidate,
                          segment_.iouTest);
@@ -194,12 +207,12 @@ class Suppression {
     // A full tile is slow to decide, so it is only taken when many more boxes are needed.
     const unsigned room = min(max(4 * needed, min(32u * team_.blocks, 512u)), scratch_.tileEach);
     if (cursor_ == 0) {
-      tile.place(threadIdx.x) = threadIdx.x;
+      tile.place(threadIndex()) = threadIndex();
       return cursor_ = min(room, chunkSize_);
     }
-    const int first = 32 * threadIdx.x;
+    const int first = 32 * threadIndex();
     unsigned alive = lowBits(chunkSize_ - first) & ~lowBits(cursor_ - first);
-    if (alive) alive &= ~dead()[threadIdx.x];
+    if (alive) alive &= ~dead()[threadIndex()];
     const Prefix prefix = blockPrefix(__popc(alive));
     const unsigned end = min(prefix.before + __popc(alive), room);
 #pragma unroll 4
@@ -216,17 +229,17 @@ class Suppression {
     TileMemory& tile = memory_.tile;
     const unsigned size = findNextAlive(), stride = scratch_.tileEach;
     if (size == 0) return 0;
-    const bool present = threadIdx.x < size;
-    tile.set(threadIdx.x, present ? chunk().get(tile.place(threadIdx.x)) : Candidate{});
+    const bool present = threadIndex() < size;
+    tile.set(threadIndex(), present ? chunk().get(tile.place(threadIndex())) : Candidate{});
     uint4* const overlaps = scratch_.overlaps + NmsScratch::overlapQuads(stride) * team_.index;
     findOverlaps(team_, tile, size, segment_.iouTest, overlaps, stride);
     team_.sync();
 
     // Asked for now, so that they arrive while the tile is decided.
     const bool writes = present && warpIndex() % team_.blocks == team_.rank;
-    const Details own = writes ? details()[tile.place(threadIdx.x)] : Details{};
+    const Details own = writes ? details()[tile.place(threadIndex())] : Details{};
     Verdict verdict = decide(tile, size, overlaps, stride);
-    const Candidate candidate = tile.get(threadIdx.x);
+    const Candidate candidate = tile.get(threadIndex());
     __syncthreads();
     if (segment_.groupLimit < segment_.limit) verdict = limitGroups(verdict, candidate.group);
     const unsigned count = min(verdict.prefix.total, segment_.limit - keptCount_);
@@ -249,13 +262,23 @@ class Suppression {
     __syncthreads();
     unsigned earlier = 0;
     if (verdict.kept) {
+#pragma unroll 4
       for (unsigned place = 0; place < keptCount_; ++place)
         earlier += kept().groups[place] == group;
+#pragma unroll 4
       for (unsigned slot = 0; slot < verdict.prefix.before; ++slot)
         earlier += groups[slot] == group;
     }
     const bool fits = verdict.kept && earlier < segment_.groupLimit;
     return {fits, blockPrefix(fits)};
+  }
+
+  // Adds the boxes that were kept earlier to the `count` in the tile, and returns the sum.
+  __device__ unsigned recallKept(unsigned count) const {
+    if (count + threadIndex() < keptCount_)
+      memory_.tile.set(count + threadIndex(), kept().get(threadIndex()));
+    __syncthreads();
+    return keptCount_;
   }
 
   // Marks the candidates after the cursor that one of the tile's first `count` boxes suppresses.

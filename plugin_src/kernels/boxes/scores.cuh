@@ -107,10 +107,12 @@ struct Scores {
   __device__ unsigned index(unsigned position) const { return order.index(position); }
 
   __device__ bool isHalf() const { return encoding == Encoding::kHalf; }
+  __device__ bool isFloat() const { return encoding != Encoding::kOrdinal; }
+  __device__ bool isReversed() const { return false; }
 
   template <int N>
   __device__ void toOrdinals(Ordinal (&values)[N]) const {
-    if (encoding == Encoding::kOrdinal) return;
+    if (!isFloat()) return;
 #pragma unroll
     for (Ordinal& bits : values) bits = ordinalOf(__uint_as_float(bits));
   }

@@ -21,15 +21,16 @@ struct Row {
   Bits inversion;  // all ones to find the smallest
 
   __device__ bool isHalf() const { return sizeof(Bits) == 4 && element == TopKElement::kFloat16; }
+  __device__ bool isFloat() const { return sizeof(Bits) == 4 && element != TopKElement::kInt32; }
+  __device__ bool isReversed() const { return inversion; }
   __device__ bool inOrder() const { return true; }
   __device__ unsigned index(unsigned position) const { return position; }
 
   template <int N>
   __device__ void toOrdinals(Bits (&values)[N]) const {
-    const bool isFloat = sizeof(Bits) == 4 && element != TopKElement::kInt32;
 #pragma unroll
     for (Bits& bits : values)
-      bits = (isFloat ? ordinalOf(__uint_as_float(bits)) : bits ^ kSign) ^ inversion;
+      bits = (isFloat() ? ordinalOf(__uint_as_float(bits)) : bits ^ kSign) ^ inversion;
   }
 };
 
@@ -94,9 +95,11 @@ void topK(const TopKProblem& problem, void* memory, cudaStream_t stream) {
   if (problem.rows == 0 || problem.k == 0) return;
   Workspace workspace(memory);
   if (problem.element == TopKElement::kInt64)
-    launchTopK(SelectRows<Key64>(workspace, problem), problem.length, problem.rows, stream);
+    launchTopK(SelectRows<Key64>(workspace, problem), problem.length, problem.rows, problem.k,
+               stream);
   else
-    launchTopK(SelectRows<unsigned>(workspace, problem), problem.length, problem.rows, stream);
+    launchTopK(SelectRows<unsigned>(workspace, problem), problem.length, problem.rows, problem.k,
+               stream);
 }
 
 }  // namespace onnx2trt_plugins

@@ -3,9 +3,12 @@
 // A few thousand fit in every block's shared memory. Each block then ranks its share by counting,
 // with no barrier among blocks; where that would take long, it sorts its share and searches that
 // for every key. For more, each block sorts short runs, and every key finds its place by searching
-// the other runs.
+// the other runs. Before either of the last two, buckets.cuh tries its quicker way.
 #pragma once
 
+#include <type_traits>
+
+#include "kernels/ranking/buckets.cuh"
 #include "kernels/ranking/keys.cuh"
 #include "kernels/ranking/source.cuh"
 #include "kernels/ranking/team.cuh"
@@ -14,7 +17,7 @@ namespace onnx2trt_plugins {
 
 // Only the start of `keys` that the block's size calls for is allocated.
 template <class Key>
-struct SortMemory {
+struct alignas(16) SortMemory {
   static constexpr int kKeysEach = 40 / sizeof(Key);  // for each thread
   static constexpr unsigned kShareSlots = 256;        // more than any block's share
 
@@ -22,8 +25,9 @@ struct SortMemory {
   Key share[kShareSlots];
   Key keys[kKeysEach * kMaxThreads];
 
-  static size_t bytes(int threads) {
-    return sizeof(SortMemory) - (kMaxThreads - threads) * kKeysEach * sizeof(Key);
+  __host__ __device__ static size_t bytes(unsigned threads) {
+    const unsigned unused = kMaxThreads - (threads > 512 ? threads : 512);
+    return sizeof(SortMemory) - unused * kKeysEach * sizeof(Key);
   }
 };
 
@@ -49,7 +53,7 @@ __device__ inline Key128 fromLane(Key128 key, int distance) {
 // A bitonic network over the first `length` threads, a power of two of at least 32.
 template <class Key>
 __device__ Key sortRun(SortMemory<Key>& memory, Key key, unsigned length) {
-  const unsigned self = threadIdx.x;
+  const unsigned self = threadIndex();
   const bool active = self < length;
   int turn = 0;
   for (unsigned span = 2; span <= length; span *= 2) {
@@ -128,15 +132,19 @@ __device__ void sortByMerging(Team& team, SortMemory<Key>& memory, Key* keys, Ke
   while (run < count && run < blockDim.x && (run < kShortestRun || run * team.blocks < count))
     run *= 2;
 
+  // Other blocks may still be reading `keys`.
   for (unsigned first = team.rank * run; first < count; first += team.blocks * run) {
-    const unsigned position = first + threadIdx.x;
-    const bool present = threadIdx.x < run && position < count;
+    const unsigned position = first + threadIndex();
+    const bool present = threadIndex() < run && position < count;
     // Padding with the lowest key is right even if a real key equals it.
     const Key key = sortRun(memory, present ? keys[position] : 0, run);
-    if (present) keys[position] = key;
+    if (present) spare[position] = key;
   }
 
   while (true) {
+    Key* const sorted = spare;
+    spare = keys;
+    keys = sorted;
     team.sync();
     const unsigned runs = (count - 1) / run + 1;
     // Merging all at once searches more but waits less; it pays while threads are idle.
@@ -148,9 +156,6 @@ __device__ void sortByMerging(Team& team, SortMemory<Key>& memory, Key* keys, Ke
         spare[place] = key;
     });
     if (last) return;
-    Key* const sorted = spare;
-    spare = keys;
-    keys = sorted;
     run *= 4;
   }
 }
@@ -162,46 +167,49 @@ struct KeySpan {
   unsigned count;
 };
 
-// Calls emit(rank among `all`, key) for each key of `own`; neighbouring threads take the calls.
-template <class Key, class Emit>
-__device__ void rankByCounting(SortMemory<Key>& memory, KeySpan<Key> own, KeySpan<Key> all,
-                               Emit emit) {
+// What ranking a block's share gives each thread, and how many keys there are in all.
+template <class Key>
+struct Ranked {
+  Placed<Key> own;
+  unsigned total;
+};
+
+// The place among `all` of this thread's key of `own`, which has no more than the block's threads.
+template <class Key>
+__device__ Placed<Key> rankByCounting(SortMemory<Key>& memory, KeySpan<Key> own, KeySpan<Key> all) {
   const int useful = min(bitWidth(all.count / 8), 5);
-  const int sharerBits = min(max(bitWidth(blockDim.x) - bitWidth(own.count - 1) - 1, 0), useful);
-  const unsigned sharers = 1 << sharerBits, atOnce = blockDim.x >> sharerBits;
-  const unsigned slot = threadIdx.x >> sharerBits, sharer = threadIdx.x & (sharers - 1);
-  for (unsigned base = 0; base < own.count; base += atOnce) {
-    if (base > 0) __syncthreads();
-    if (base + (32 * warpIndex() >> sharerBits) < own.count) {
-      const Key key = own.keys[min(base + slot, own.count - 1)];
-      unsigned better = 0;
+  const int sharerBits = min(max(blockBits() - bitWidth(own.count - 1), 0), useful);
+  const unsigned sharers = 1 << sharerBits;
+  const unsigned slot = threadIndex() >> sharerBits, sharer = threadIndex() & (sharers - 1);
+  if ((32 * warpIndex() >> sharerBits) < own.count) {
+    const Key key = own.keys[min(slot, own.count - 1)];
+    unsigned better = 0;
 #pragma unroll 8
-      for (unsigned other = sharer; other < all.count; other += sharers)
-        better += all.keys[other] > key;
-      better = acrossLanes(better, sharers, [](unsigned a, unsigned b) { return a + b; });
-      if (sharer == 0) memory.places[slot] = better;
-    }
-    __syncthreads();
-    const Key key = threadIdx.x < min(atOnce, own.count - base) ? own.keys[base + threadIdx.x] : 0;
-    if (key) emit(memory.places[threadIdx.x], key);
+    for (unsigned other = sharer; other < all.count; other += sharers)
+      better += all.keys[other] > key;
+    better = acrossLanes(better, sharers, [](unsigned a, unsigned b) { return a + b; });
+    if (sharer == 0) memory.places[slot] = better;
   }
+  __syncthreads();
+  if (threadIndex() >= own.count) return {};
+  return {own.keys[threadIndex()], memory.places[threadIndex()]};
 }
 
 // As rankByCounting, for longer lists: sorts `own`, and counts the keys of `all` that fall into
-// each gap of it. Returns the number of keys in `all`.
-template <class Key, class Emit>
-__device__ unsigned rankByGaps(SortMemory<Key>& memory, KeySpan<Key> own, KeySpan<Key> all,
-                               Emit emit) {
+// each gap of it.
+template <class Key>
+__device__ Ranked<Key> rankByGaps(SortMemory<Key>& memory, KeySpan<Key> own, KeySpan<Key> all) {
   constexpr unsigned kSlots = SortMemory<Key>::kShareSlots;
-  if (threadIdx.x < kSlots) memory.share[threadIdx.x] = 0;
+  if (threadIndex() < kSlots) memory.share[threadIndex()] = 0;
   __syncthreads();
-  rankByCounting(memory, own, own, [&](unsigned rank, Key key) { memory.share[rank] = key; });
+  const Placed<Key> inShare = rankByCounting(memory, own, own);
+  if (inShare.key) memory.share[inShare.place] = inShare.key;
   unsigned* const inGaps = memory.places;
-  inGaps[threadIdx.x] = 0;
+  inGaps[threadIndex()] = 0;
   __syncthreads();
   const Key best = memory.share[0], worst = memory.share[max(own.count, 1u) - 1];
 #pragma unroll 1
-  for (unsigned i = threadIdx.x; i < all.count; i += blockDim.x) {
+  for (unsigned i = threadIndex(); i < all.count; i += blockDim.x) {
     const Key key = all.keys[i];
     unsigned gap = key < worst ? own.count : 0;
     // Where the keys come as sorted lists, a share is a narrow range, and most warps skip this.
@@ -213,46 +221,40 @@ __device__ unsigned rankByGaps(SortMemory<Key>& memory, KeySpan<Key> own, KeySpa
     if (key) atomicAdd(inGaps + gap, 1);
   }
   __syncthreads();
-  const unsigned inGap = inGaps[threadIdx.x];
+  const unsigned inGap = inGaps[threadIndex()];
   const Prefix prefix = blockPrefix(inGap);
-  const Key key = threadIdx.x < own.count ? memory.share[threadIdx.x] : 0;
-  if (key) emit(prefix.before + inGap, key);
-  return prefix.total;
+  const Key key = threadIndex() < own.count ? memory.share[threadIndex()] : 0;
+  return {{key, prefix.before + inGap}, prefix.total};
 }
 
-// As rankByCounting, for a few keys among no more than the block has threads. Returns the number
-// of keys in `all`.
-template <class Key, class Emit>
-__device__ unsigned rankByVoting(KeySpan<Key> own, KeySpan<Key> all, Emit emit) {
-  const Key voter = threadIdx.x < all.count ? all.keys[threadIdx.x] : 0;
+// As rankByCounting, for a few keys among no more than the block has threads.
+template <class Key>
+__device__ Ranked<Key> rankByVoting(KeySpan<Key> own, KeySpan<Key> all) {
+  const Key voter = threadIndex() < all.count ? all.keys[threadIndex()] : 0;
   const unsigned present = __syncthreads_count(voter != 0);
   unsigned rank = 0;
 #pragma unroll 1
   for (unsigned i = 0; i < own.count; ++i) {
     const unsigned better = __syncthreads_count(voter > own.keys[i]);
-    if (threadIdx.x == i) rank = better;
+    if (threadIndex() == i) rank = better;
   }
-  const Key key = threadIdx.x < own.count ? own.keys[threadIdx.x] : 0;
-  if (key) emit(rank, key);
-  return present;
+  return {{threadIndex() < own.count ? own.keys[threadIndex()] : 0, rank}, present};
 }
 
-// Sorts memory.keys, each of which its own thread has just written. Returns the number of keys.
-template <class Key, class Emit>
-__device__ unsigned sortInBlocks(const Team& team, SortMemory<Key>& memory, unsigned count,
-                                 Emit emit) {
+// Ranks the block's share of memory.keys, each of which its own thread has just written.
+template <class Key>
+__device__ Ranked<Key> rankShare(const Team& team, SortMemory<Key>& memory, unsigned count) {
   constexpr unsigned kComparisonsWorthASearch = 30'000;
-  const unsigned share = (count + team.blocks - 1) / team.blocks,
-                 first = min(team.rank * share, count);
+  const unsigned share = team.shareOf(count), first = min(team.rank * share, count);
   const KeySpan<Key> own{memory.keys + first, min(share, count - first)}, all{memory.keys, count};
-  if (share <= 12 && count <= blockDim.x) return rankByVoting(own, all, emit);
-  if (share * count > kComparisonsWorthASearch) return rankByGaps(memory, own, all, emit);
+  if (share <= 12 && count <= blockDim.x) return rankByVoting(own, all);
+  if (share * count > kComparisonsWorthASearch) return rankByGaps(memory, own, all);
   unsigned present = 0;
 #pragma unroll 1
   for (unsigned base = 0; base < count; base += blockDim.x)
-    present += __syncthreads_count(base + threadIdx.x < count && memory.keys[base + threadIdx.x]);
-  rankByCounting(memory, own, all, emit);
-  return present;
+    present +=
+        __syncthreads_count(base + threadIndex() < count && memory.keys[base + threadIndex()]);
+  return {rankByCounting(memory, own, all), present};
 }
 
 }  // namespace sorting
@@ -260,12 +262,12 @@ __device__ unsigned sortInBlocks(const Team& team, SortMemory<Key>& memory, unsi
 // Puts the keys of a segment that passes sortsInBlocks where sortKeys takes them from.
 template <class Source, class Key>
 __device__ void stageKeys(SortMemory<Key>& memory, const Source& source, Range<Key> range) {
-  if (threadIdx.x >= source.length) return;
+  if (threadIndex() >= source.length) return;
   typename Source::Ordinal ordinals[SortMemory<Key>::kKeysEach];
-  readOrdinals(source, threadIdx.x, blockDim.x, ordinals);
+  readOrdinals(source, threadIndex(), blockDim.x, ordinals);
 #pragma unroll
   for (int i = 0; i < SortMemory<Key>::kKeysEach; ++i) {
-    const unsigned position = threadIdx.x + i * blockDim.x;
+    const unsigned position = threadIndex() + i * blockDim.x;
     if (position >= source.length) break;
     const Key key = source.format.key(ordinals[i], source.index(position));
     memory.keys[position] = range.contains(key) ? key : 0;
@@ -276,17 +278,34 @@ __device__ void stageKeys(SortMemory<Key>& memory, const Source& source, Range<K
 // With null `keys`, it sorts what stageKeys left; else it may overwrite `keys` and `spare`.
 // The caller syncs the team before it uses what was emitted, or the memory.
 template <class Key, class Emit>
-__device__ unsigned sortKeys(Team& team, SortMemory<Key>& memory, Key* keys, Key* spare,
-                             unsigned count, Emit emit) {
-  if (!sortsInBlocks<Key>(team, count)) {
-    sorting::sortByMerging(team, memory, keys, spare, count, emit);
-    return count;
-  }
-  if (keys) {
+__device__ unsigned sortKeys(Team& team, SortMemory<Key>& memory, KeyFormat<Key> format, Key* keys,
+                             Key* spare, unsigned count, Emit emit) {
+  constexpr unsigned kComparisonsWorthBuckets = 60'000;
+  const bool inBlocks = sortsInBlocks<Key>(team, count);
+  const bool many = !inBlocks || count * count > kComparisonsWorthBuckets * team.blocks;
+  BucketSort buckets(&memory, SortMemory<Key>::bytes(blockDim.x), {format.indexBits});
+  bool inBuckets = false;
+  if constexpr (std::is_same_v<Key, Key64>)
+    inBuckets = keys && many && buckets.collect(team, keys, count);
+  sorting::Ranked<Key> ranked{{}, count};
+  if (!inBuckets) {
+    if (!inBlocks) {
+      sorting::sortByMerging(team, memory, keys, spare, count, emit);
+      return count;
+    }
 #pragma unroll 4
-    for (unsigned i = threadIdx.x; i < count; i += blockDim.x) memory.keys[i] = keys[i];
+    for (unsigned i = threadIndex(); keys && i < count; i += blockDim.x) memory.keys[i] = keys[i];
+    ranked = sorting::rankShare(team, memory, count);
   }
-  return sorting::sortInBlocks(team, memory, count, emit);
+  // The ways share this call, as the code of `emit` can be long.
+  const unsigned end = inBuckets ? buckets.size() : ranked.own.key ? blockDim.x : 0;
+#pragma unroll 1
+  for (unsigned slot = threadIndex(); slot < end; slot += blockDim.x) {
+    if constexpr (std::is_same_v<Key, Key64>)
+      if (inBuckets) ranked.own = buckets.placed(slot);
+    emit(ranked.own.place, ranked.own.key);
+  }
+  return ranked.total;
 }
 
 }  // namespace onnx2trt_plugins

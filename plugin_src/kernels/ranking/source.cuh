@@ -2,6 +2,7 @@
 //   the types Ordinal and Key, `length`, and `KeyFormat<Key> format`;
 //   `data` and isHalf(): the elements are as wide as an Ordinal, or else are fp16;
 //   toOrdinals(Ordinal (&)[N]), which gets their bits, fp16 widened to fp32;
+//   isFloat(), and isReversed(): whether a smaller float is better;
 //   index(position), the number by which an element breaks ties, and inOrder(): whether that
 //   is always its position.
 #pragma once
@@ -77,13 +78,22 @@ class Quads {
     }
   }
 
-  __device__ Quad ordinals(Quad quad) const {
-    if (source_.isHalf()) {
+  __device__ void prefetch(unsigned quad) const {
+    const size_t bytes = size_t{position(quad)} * (source_.isHalf() ? 2 : sizeof(Ordinal));
+    const char* const address = static_cast<const char*>(source_.data) + bytes;
+    if (quad < count()) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+    }
+  }
+
+  template <int N>
+  __device__ void widen(Quad (&quads)[N]) const {
+    if (!source_.isHalf()) return;
+#pragma unroll
+    for (Quad& quad : quads) {
       const unsigned low = quad.values[0], high = quad.values[1];
       quad = {widenedBits(low), widenedBits(low >> 16), widenedBits(high), widenedBits(high >> 16)};
     }
-    source_.toOrdinals(quad.values);
-    return quad;
   }
 
  private:

@@ -24,7 +24,7 @@ constexpr int kBins = 1 << kBinBits;
 
 // What the blocks of a team add up in one pass over their segment.
 struct Tally {
-  unsigned bins[kBins];
+  unsigned bins[kBins + 1];  // the last means nothing
   unsigned gathered;
 };
 
@@ -76,9 +76,10 @@ inline TeamPlan planTeams(int64_t segments, int64_t usefulBlocks, int64_t needed
 }
 
 // A barrier among blocks is only safe if all are resident, which a cooperative launch guarantees.
+// False if that is refused, as the stream has only a part of the GPU, as in a green context.
 template <class Job>
-void launchOnce(void (*kernel)(TeamPlan, Job), TeamPlan plan, const Job& job, size_t sharedBytes,
-                cudaStream_t stream) {
+bool tryLaunch(void (*kernel)(TeamPlan, Job), const TeamPlan& plan, const Job& job,
+               size_t sharedBytes, cudaStream_t stream) {
   cudaLaunchAttribute cooperative{};
   cooperative.id = cudaLaunchAttributeCooperative;
   cooperative.val.cooperative = 1;
@@ -86,11 +87,12 @@ void launchOnce(void (*kernel)(TeamPlan, Job), TeamPlan plan, const Job& job, si
   const unsigned attributes = plan.blocks > 1;
   const cudaLaunchConfig_t config{grid, block, sharedBytes, stream, &cooperative, attributes};
   const cudaError_t status = cudaLaunchKernelEx(&config, kernel, plan, job);
-  if (status != cudaErrorCooperativeLaunchTooLarge || plan.blocks == 1) return checkCuda(status);
-  // The stream has only a part of the GPU, as in a green context. Lone blocks need no guarantee.
-  cudaGetLastError();
-  plan.blocks = 1;
-  launchOnce(kernel, plan, job, sharedBytes, stream);
+  const bool refused = status == cudaErrorCooperativeLaunchTooLarge && plan.blocks > 1;
+  if (refused)
+    cudaGetLastError();
+  else
+    checkCuda(status);
+  return !refused;
 }
 
 // A team takes one segment a launch. With a loop over segments in the kernel, what all threads
@@ -100,7 +102,7 @@ void launchTeams(void (*kernel)(TeamPlan, Job), TeamPlan plan, const Job& job, s
                  cudaStream_t stream) {
   for (; plan.firstSegment < job.segments; plan.firstSegment += plan.teams) {
     plan.teams = std::min<int64_t>(plan.teams, job.segments - plan.firstSegment);
-    launchOnce(kernel, plan, job, sharedBytes, stream);
+    while (!tryLaunch(kernel, plan, job, sharedBytes, stream)) plan.blocks = 1;
   }
 }
 
@@ -110,8 +112,17 @@ __device__ Memory& sharedMemory() {
   return *reinterpret_cast<Memory*>(dynamicMemory);
 }
 
-__device__ inline int laneIndex() { return threadIdx.x % 32; }
-__device__ inline int warpIndex() { return threadIdx.x / 32; }
+// The compiler cannot move what follows from this out of a loop, which would spill registers.
+__device__ inline unsigned threadIndex() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < kMaxThreads);
+  return index;
+}
+
+__device__ inline int laneIndex() { return threadIndex() % 32; }
+__device__ inline int warpIndex() { return threadIndex() / 32; }
+__device__ inline int blockBits() { return 31 - __clz(blockDim.x); }
 __device__ inline int blockWarps() { return blockDim.x / 32; }
 
 class Team {
@@ -121,36 +132,50 @@ class Team {
   const int rank;  // of this block
 
   // The board arrives dirty, so it is cleared here, and the first barrier is one of the whole
-  // grid, which needs no board. So if one team calls sync() or startWhile(), all must.
+  // grid, which needs no board. So if one team starts, all must.
   __device__ explicit Team(const TeamPlan& plan)
-      : index(blockIdx.y), blocks(plan.blocks), rank(blockIdx.x), board_(plan.boards + index) {
-    if (alone()) return;
+      : Team(blockIdx.y, plan.blocks, blockIdx.x, plan.boards, plan.blocks == 1) {}
+
+  // Any blocks of a cooperative grid. A block may be in several teams, all made before its first
+  // barrier; all but the one that takes that barrier count as `started`. One that never
+  // syncs needs no boards.
+  __device__ Team(int index, int blocks, int rank, TeamBoard* boards, bool started)
+      : index(index), blocks(blocks), rank(rank), board_(boards + index), started_(started) {
+    if (alone() || !boards) return;
     if (thread() == 0) board_->arrivals = 0;
     clear(board_->tallies[0]);
   }
 
   __device__ bool alone() const { return blocks == 1; }
   __device__ int threads() const { return blocks * blockDim.x; }
-  __device__ int thread() const { return rank * blockDim.x + threadIdx.x; }
+  __device__ int thread() const { return rank * blockDim.x + threadIndex(); }
   __device__ int warps() const { return blocks * blockWarps(); }
   // Neighbouring numbers are in different blocks, so that a little work spreads over all of them.
   __device__ int warp() const { return warpIndex() * blocks + rank; }
 
-  // Makes every write of the team visible to all of it.
+  // Of up to a million items, rounded up. The half makes up for a quick division's error.
+  __device__ unsigned shareOf(unsigned count) const {
+    return __fdividef(count + blocks - 0.5f, blocks);
+  }
+
+  // Makes every write of the team, which has started, visible to all of it.
   __device__ void sync() {
-    if (alone()) return __syncthreads();
-    if (!started_) return startWhile([] {});
     __syncthreads();
+    if (alone()) return;
     expected_ += blocks;
-    if (threadIdx.x == 0) arriveAndWait(&board_->arrivals, expected_);
+    if (threadIndex() == 0) arriveAndWait(&board_->arrivals, expected_);
     __syncthreads();
+  }
+
+  __device__ void startOrSync() {
+    started_ ? sync() : startWhile([] {});
   }
 
   // Runs `work`, which must not use the board, and hides the first barrier behind it if that is
   // due.
   template <class Work>
   __device__ void startWhile(Work work) {
-    const bool due = !alone() && !started_;
+    const bool due = !started_;
     const auto grid = cooperative_groups::this_grid();
     started_ = true;
 #if CUDART_VERSION >= 12020
@@ -190,7 +215,7 @@ class Team {
   TeamBoard* const board_;
   unsigned expected_ = 0;
   int turn_ = 0;
-  bool started_ = false;
+  bool started_;
 };
 
 struct Prefix {

@@ -5,14 +5,21 @@
 //   `filtered` (whether few are likely to), `slots`, put(place, key) and pad(place).
 #pragma once
 
-#include "kernels/ranking/select.cuh"
+#include "kernels/ranking/sample.cuh"
 #include "kernels/ranking/sort.cuh"
 #include "base/workspace.h"
 
 namespace onnx2trt_plugins {
 
+// Room to spare lets selection stop a pass or two before it has found the k-th key itself.
+__host__ __device__ inline unsigned roomFor(unsigned k) {
+  return k + std::max(k / 2, std::min(k, 4096u)) + 512;
+}
+
 template <class Key>
 struct TopKScratch {
+  static constexpr int64_t kAmpleKeys = 4096;
+
   TeamBoard* boards;
   Key* keys;
   int64_t teams;      // how many the keys suffice for
@@ -21,26 +28,24 @@ struct TopKScratch {
   // Never takes more for a smaller problem, as the workspace is sized for the largest shapes.
   static TopKScratch carve(Workspace& workspace, int64_t segments, int64_t length, int64_t k) {
     constexpr int64_t kPoolKeys = 2 << 20;
-    // Room to spare lets selection stop a pass or two before it has found the k-th key itself.
-    const int64_t capacity = std::max<int64_t>(std::min(length, k + k / 2 + 512), 1);
+    const int64_t capacity = std::clamp<int64_t>(length, 1, roomFor(k));
     const int64_t pool =
         std::min(std::min<int64_t>(segments, kMaxTeams) * capacity, std::max(capacity, kPoolKeys));
-    return {workspace.take<TeamBoard>(boardsFor(segments)), workspace.take<Key>(2 * pool),
-            pool / capacity, unsigned(capacity)};
+    // Teams of several blocks are few, and each may gather more.
+    const int64_t ample = std::min<int64_t>(length, kAmpleKeys), boards = boardsFor(segments);
+    const int64_t keys = std::max(pool, boards * ample);
+    const int64_t each = segments <= boards ? std::max(capacity, ample) : capacity;
+    return {workspace.take<TeamBoard>(boards), workspace.take<Key>(2 * keys), keys / each,
+            unsigned(each)};
   }
 };
 
-template <class Job>
-__global__ void __launch_bounds__(kMaxThreads)
-    topKKernel(const __grid_constant__ TeamPlan plan, const __grid_constant__ Job job) {
-  using Key = typename Job::Key;
-  auto& selectMemory = sharedMemory<SelectMemory<Key>>();
+// The whole team calls it, and must sync before it uses what was put, or its shared memory.
+template <class Key, class Segment>
+__device__ void putBest(Team& team, const TopKScratch<Key>& scratch, const Segment& segment) {
   auto& sortMemory = sharedMemory<SortMemory<Key>>();
-  Team team(plan);
-  const unsigned capacity = job.scratch.capacity;
-  Key* const keys = job.scratch.keys + size_t{2} * capacity * team.index;
-
-  const auto segment = job.segment(plan.firstSegment + team.index);
+  Key* const keys = scratch.keys + size_t{2} * scratch.capacity * team.index;
+  const unsigned capacity = min(max(roomFor(segment.slots), 2048u * team.blocks), scratch.capacity);
   const SelectRequest<Key> request{segment.source.format.keys(segment.ordinals), segment.slots,
                                    capacity, segment.filtered, keys};
   unsigned count = segment.source.length;
@@ -48,9 +53,9 @@ __global__ void __launch_bounds__(kMaxThreads)
   if (whole)
     team.startWhile([&] { stageKeys(sortMemory, segment.source, request.range); });
   else
-    count = gatherBest(team, selectMemory, segment.source, request).count;
-  count = sortKeys(team, sortMemory, whole ? nullptr : keys, keys + capacity, count,
-                   [&](unsigned place, Key key) {
+    count = guessAndGather(team, segment.source, request);
+  count = sortKeys(team, sortMemory, segment.source.format, whole ? nullptr : keys, keys + capacity,
+                   count, [&](unsigned place, Key key) {
                      if (place < segment.slots) segment.put(place, key);
                    });
 #pragma unroll 1
@@ -58,12 +63,20 @@ __global__ void __launch_bounds__(kMaxThreads)
     segment.pad(place);
 }
 
+template <class Job>
+__global__ void __launch_bounds__(kMaxThreads)
+    topKKernel(const __grid_constant__ TeamPlan plan, const __grid_constant__ Job job) {
+  Team team(plan);
+  putBest(team, job.scratch, job.segment(plan.firstSegment + team.index));
+}
+
 // `longest` is the length of the longest segments, of which there are `longSegments`.
 template <class Job>
-void launchTopK(const Job& job, int64_t longest, int64_t longSegments, cudaStream_t stream) {
+void launchTopK(const Job& job, int64_t longest, int64_t longSegments, int64_t k,
+                cudaStream_t stream) {
   constexpr int64_t kScanOfOneBlock = 1 << 17;
-  const int64_t capacity = job.scratch.capacity;
-  const bool few = longest <= 160 || (longest > 5120 && longest <= 16384 && capacity < 700);
+  const int64_t capacity = std::min<int64_t>(longest, roomFor(k));
+  const bool few = longest <= 160 || (longest > 5120 && longest <= 16384 && capacity < 770);
   const int64_t useful =
       few ? 1 : std::max(longest / 2048, (longest <= 5120 ? longest : capacity) / 16);
   const int64_t needed = longSegments < job.segments ? (longest - 1) / kScanOfOneBlock + 1 : 1;
