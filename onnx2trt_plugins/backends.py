@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 Capability = tuple[int, int]
 
 ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
+#: By numpy's names. Neither back end has tensors of these types.
+LACKING_TYPES = ("int16", "uint16", "uint32", "uint64", "complex64", "complex128", "object")
 
 
 @dataclass(frozen=True)

@@ -23,15 +23,13 @@ from onnx2trt_plugins.api.keywords import (
 )
 from onnx2trt_plugins.api.outputs import PathLike, check_outputs
 from onnx2trt_plugins.api.results import Engine, Report, reporting
-from onnx2trt_plugins.backends import BACKENDS, Backend
+from onnx2trt_plugins.backends import BACKENDS, LACKING_TYPES, Backend
 from onnx2trt_plugins.engine import builder, choice, gpu, loading, process, triton
 from onnx2trt_plugins.engine.options import BuildOptions, parse_capabilities, parse_workspace
 from onnx2trt_plugins.engine.profiles import lacking_shapes
 from onnx2trt_plugins.errors import ConversionError, UsageError
 from onnx2trt_plugins.model import files
 from onnx2trt_plugins.ops import OPS
-
-_LACKING_TYPES = ("int16", "uint16", "uint32", "uint64", "complex64", "complex128", "object")
 
 
 def convert(
@@ -107,7 +105,7 @@ def _check_input_types(draft: Draft, report: Report) -> None:
     """TensorRT's own message does not name the input."""
     for entry in draft.inputs:
         kind = "no tensor" if entry.dtype is None else f"of type {entry.dtype}"
-        if entry.dtype is None or str(entry.dtype) in _LACKING_TYPES:
+        if entry.dtype is None or str(entry.dtype) in LACKING_TYPES:
             raise ConversionError(
                 f"input {entry.name!r} is {kind}, which an engine cannot take; "
                 "export it as a float32, int32 or int64 tensor"

@@ -18,6 +18,7 @@ from google.protobuf.message import DecodeError
 from onnx.external_data_helper import uses_external_data
 from onnx.helper import tensor_dtype_to_np_dtype
 
+from onnx2trt_plugins.backends import LACKING_TYPES
 from onnx2trt_plugins.errors import Error, UsageError
 from onnx2trt_plugins.model import upgrade, wire
 from onnx2trt_plugins.model.graph import PLUGIN_DOMAIN
@@ -166,7 +167,15 @@ def save(model: Model, path: os.PathLike[str] | str) -> None:
 
 def save_scratch(model: Model, path: Path) -> None:
     """Write a model into a temporary folder, with external data, which a parser need not copy."""
-    proto, weights = model.skeleton()
+    proto, stored = model.skeleton()
+    weights = []
+    for weight in stored:
+        # Inside the file the parser refuses these; as external data it misreads them in silence.
+        if str(tensor_dtype_to_np_dtype(weight.data_type)) in LACKING_TYPES:
+            model.storage.embed(weight)
+            proto.graph.initializer.append(weight)
+        else:
+            weights.append(weight)
     data = path.with_suffix(".data")
     try:
         with data.open("wb") as stream:

@@ -14,6 +14,7 @@ from onnx2trt_plugins.model import files
 from onnx2trt_plugins.model.importing import from_proto
 from onnx2trt_plugins.model.storage import Storage
 from tests.cli import models
+from tests.cli.run import run
 
 
 def mixed():
@@ -60,6 +61,14 @@ def test_the_copy_for_tensorrt_holds_the_same_weights_aligned():
     stored = onnx.load("copy.onnx", load_external_data=False).graph.initializer
     offsets = [int(e.value) for t in stored for e in t.external_data if e.key == "offset"]
     assert len(offsets) >= 3 and not any(offset % 64 for offset in offsets)
+
+
+@pytest.mark.parametrize(("dtype", "external"), [(np.int16, False), (np.uint32, True)])
+def test_weights_that_tensorrt_would_misread_give_no_engine(dtype, external):
+    model = models.parse("(float[5000] x) => (float[5000] y) { c = Cast<to=1>(w)  y = Add(x, c) }")
+    model.graph.initializer.append(numpy_helper.from_array(np.arange(5000, dtype=dtype), "w"))
+    path = models.save(model, save_as_external_data=external)
+    run("convert", path, "-o", "model.engine").fails(1, "initializer: w")
 
 
 def test_every_cut_of_a_file_is_refused():
