@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import weakref
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -20,25 +20,30 @@ _CHUNK = 2**18
 
 
 class _File:
-    """Held open, so that it may be renamed or deleted while we work."""
+    """A file as it was when we first saw it.
 
-    def __init__(self, path: Path, descriptor: int) -> None:
-        self.path, self._descriptor = path, os.dup(descriptor)
-        weakref.finalize(self, os.close, self._descriptor)
-        self._opened = self._state()
-        self.size = self._opened[0]
+    It is opened for each read: a graph has cycles, so it may outlive its verb by long.
+    """
 
-    def _state(self) -> tuple[int, int]:
-        status = os.fstat(self._descriptor)
-        return status.st_size, status.st_mtime_ns
+    def __init__(self, path: Path, status: os.stat_result) -> None:
+        self.path, self.size = path.absolute(), status.st_size
+        self._version = _version(status)
 
     def chunks(self, offset: int, length: int) -> Iterator[bytes]:
-        for start in range(offset, offset + length, _CHUNK):
-            wanted = min(_CHUNK, offset + length - start)
-            chunk = os.pread(self._descriptor, wanted, start)
-            if len(chunk) < wanted or self._state() != self._opened:
-                raise UsageError(f"{self.path} changed while it was being read; run this again")
-            yield chunk
+        end = offset + length
+        with contextlib.suppress(FileNotFoundError), self.path.open("rb", buffering=0) as stream:
+            while offset < end:
+                chunk = os.pread(stream.fileno(), min(_CHUNK, end - offset), offset)
+                if not chunk or _version(os.fstat(stream.fileno())) != self._version:
+                    break
+                offset += len(chunk)
+                yield chunk
+        if offset < end:
+            raise UsageError(f"{self.path} changed while it was being read; run this again")
+
+
+def _version(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class Storage:
@@ -49,13 +54,15 @@ class Storage:
         self.folder = path.parent
         """Where external data lies."""
         self._file: _File
+        self._data: dict[str, _File] = {}
+        """The files of external data, by their `location`."""
 
     def read_model(self) -> onnx.ModelProto:
         """The protobuf, with a note of its place for the data of each large tensor."""
         with self.path.open("rb") as stream:
             if not stream.seekable():  # a pipe
                 return onnx.ModelProto.FromString(stream.read())
-            self._file = _File(self.path, stream.fileno())
+            self._file = _File(self.path, os.fstat(stream.fileno()))
             return onnx.ModelProto.FromString(wire.skim(stream, self._file.size, _note))
 
     def find_data(self, proto: onnx.ModelProto) -> frozenset[Path]:
@@ -64,12 +71,21 @@ class Storage:
         names = {ExternalDataInfo(tensor).location for tensor in external}
         if not all((self.folder / name).exists() for name in names):
             self.folder = self.path.resolve().parent
-        return frozenset(map(self._data_file, external))
+        return frozenset(self._locate(tensor)[0].path for tensor in external)
 
-    def _data_file(self, tensor: onnx.TensorProto) -> Path:
+    def _locate(self, tensor: onnx.TensorProto) -> tuple[_File, int, int]:
+        """The file, offset and length of a tensor's external data."""
         info = ExternalDataInfo(tensor)
-        data = (self.folder / info.location).resolve()
         where = f"{self.path}: tensor {tensor.name!r} lies in {info.location!r}, which"
+        if info.location not in self._data:
+            self._data[info.location] = self._data_file(info.location, where)
+        file, offset = self._data[info.location], info.offset or 0
+        if offset + (info.length or 0) > file.size:
+            raise UsageError(f"{where} is truncated")
+        return file, offset, file.size - offset if info.length is None else info.length
+
+    def _data_file(self, location: str, where: str) -> _File:
+        data = (self.folder / location).resolve()
         # In a Hugging Face cache, the model and its data are links into one other folder.
         if not any(map(data.is_relative_to, (self.folder.resolve(), self.path.resolve().parent))):
             raise UsageError(
@@ -77,22 +93,17 @@ class Storage:
             )
         if not data.is_file():
             raise UsageError(f"{where} is missing; copy it beside the model")
-        if data.stat().st_nlink > 1:
+        if (status := data.stat()).st_nlink > 1:
             raise UsageError(
                 f"{where} is a hard link, and ONNX reads none; put a copy in its place"
             )
-        if (info.offset or 0) + (info.length or 0) > data.stat().st_size:
-            raise UsageError(f"{where} is truncated")
-        return data
+        return _File(data, status)
 
     def chunks(self, tensor: onnx.TensorProto) -> Iterator[bytes]:
         """A tensor's `raw_data`, wherever it lies."""
         if uses_external_data(tensor):
-            info = ExternalDataInfo(tensor)
-            with (path := self._data_file(tensor)).open("rb") as stream:
-                file = _File(path, stream.fileno())
-            offset = info.offset or 0
-            return file.chunks(offset, file.size - offset if info.length is None else info.length)
+            file, offset, length = self._locate(tensor)
+            return file.chunks(offset, length)
         return self._file.chunks(*place) if (place := _place(tensor)) else iter([tensor.raw_data])
 
     def embed(self, tensor: onnx.TensorProto) -> None:

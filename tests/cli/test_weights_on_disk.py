@@ -1,6 +1,7 @@
 """Weights are read from the model's file only when they are needed."""
 
 import os
+import shutil
 import threading
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
+import onnx2trt_plugins
 from onnx2trt_plugins.errors import UsageError
 from onnx2trt_plugins.model import files
 from onnx2trt_plugins.model.importing import from_proto
@@ -79,19 +81,25 @@ def test_every_cut_of_a_file_is_refused():
             files.load("model.onnx")
 
 
-def test_a_file_that_is_overwritten_meanwhile_gives_no_mixed_output():
-    os.utime(models.save(models.weighted()), (0, 0))
-    model = files.load("model.onnx")
-    models.save(models.weighted(seed=1))
-    with pytest.raises(UsageError, match="changed while it was being read"):
-        files.save(model, "new.onnx")
-    assert models.listing() == ["model.onnx"]
+@pytest.mark.parametrize("name", ["model.onnx", "model.data"])
+@pytest.mark.parametrize("change", [shutil.copyfile, os.replace, lambda _, old: os.unlink(old)])
+def test_a_file_that_changes_meanwhile_gives_no_mixed_output(name, change):
+    options = {"save_as_external_data": name == "model.data", "location": "model.data"}
+    for seed, folder in enumerate(["old", "new"]):
+        Path(folder).mkdir()
+        models.save(models.weighted(seed), f"{folder}/model.onnx", **options)
+    os.utime(f"old/{name}", (0, 0))
+    model = files.load("old/model.onnx")
+    change(f"new/{name}", f"old/{name}")
+    before = models.listing()
+    with pytest.raises(UsageError, match=f"{name} changed while it was being read"):
+        files.save(model, "out.onnx")
+    assert models.listing() == before
 
 
-def test_a_file_that_is_replaced_meanwhile_keeps_its_weights():
-    model = files.load(models.save(models.weighted()))
-    models.save(models.weighted(seed=1), "other.onnx").replace("model.onnx")
-    assert model.to_proto().graph.initializer == models.weighted().graph.initializer
+def test_a_verb_leaves_no_file_open(folder):
+    onnx2trt_plugins.rewrite(models.save(models.weighted()), "new.onnx")
+    assert not [x for x in Path("/proc/self/fd").iterdir() if x.resolve().is_relative_to(folder)]
 
 
 def test_a_model_may_come_through_a_pipe():
