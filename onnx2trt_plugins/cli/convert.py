@@ -1,5 +1,6 @@
 """The `convert` command."""
 
+import gc
 import sys
 from pathlib import Path
 from typing import Any
@@ -110,6 +111,7 @@ def _convert_many(config: Path, only: tuple[str, ...], arguments: dict[str, Any]
     results, code = {}, 0
     for name in dict.fromkeys(only or models):
         say(f"[{name}]")
+        gc.collect()  # the last model's graph has cycles, and holds each weight that was read
         try:
             make_folders(models[name])
             results[name] = asdict(_convert(models[name]))

@@ -1,12 +1,14 @@
 import json
 import shutil
 import subprocess
+import weakref
 from pathlib import Path
 
 import pytest
 
 from onnx2trt_plugins.cli import main
 from onnx2trt_plugins.cli.config import read_config
+from onnx2trt_plugins.model import files
 from tests.cli import models
 from tests.cli.run import run
 
@@ -41,6 +43,23 @@ def test_it_goes_on_after_a_failure_and_reports_each_model():
     report = json.loads(Path("r.json").read_text())
     assert report["status"] == report["models"]["broken"]["status"] == "failed"
     assert report["models"]["dynamic"]["engine"]["embedded"]
+
+
+def test_a_model_is_let_go_before_the_next_is_read(monkeypatch):
+    nodes, held, load = [], [], files.load
+
+    def watched(*arguments, **keywords):
+        held.append(sum(node() is not None for node in nodes))
+        model = load(*arguments, **keywords)
+        nodes.append(weakref.ref(model.graph.nodes[0]))
+        return model
+
+    monkeypatch.setattr(files, "load", watched)
+    entries = (f'[models.{name}]\nmodel = "model.onnx"' for name in "ab")
+    command = write("\n".join(['backend = "tensorrt-rtx"', *entries]))
+    models.save("(float[2] x) => (float[2] y) { y = Relu(x) }", "ci/model.onnx")
+    run(*command).succeeds("2 of 2")
+    assert held == [0, 0]
 
 
 def test_only_picks_a_model_and_typed_options_win():
