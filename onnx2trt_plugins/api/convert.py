@@ -226,9 +226,9 @@ class _Conversion:
         libraries = [destination.engine.with_name(path.name) for path in draft.our_libraries]
         copies |= destination.beside_engines(draft.our_libraries)
         with ExitStack() as stack:
-            stack.enter_context(files.atomic(destination.engine, self.engine))
+            files.sync(stack.enter_context(files.atomic(destination.engine, self.engine)))
             for target, source in copies.items():
-                shutil.copyfile(source, stack.enter_context(files.atomic(target)))
+                files.sync(shutil.copyfile(source, stack.enter_context(files.atomic(target))))
             if destination.repository:
                 batch = extents.max_batch(draft.model, draft.profiles, built.inputs)
                 count = len(draft.profiles.shapes)

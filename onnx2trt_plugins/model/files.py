@@ -124,6 +124,12 @@ def temporary_beside(path: Path, suffix: str = "") -> Path:
     return path.with_name(f".{secrets.token_hex(6)}.part{suffix}")
 
 
+def sync(path: Path) -> None:
+    """Waits until the file is on disk. Some file systems admit only now that they are full."""
+    with path.open("rb") as written:
+        os.fsync(written.fileno())
+
+
 @contextlib.contextmanager
 def atomic(path: Path | str, temporary: Path | None = None) -> Iterator[Path]:
     """A temporary path that takes the place of `path` if the block ends without an error.
@@ -134,8 +140,7 @@ def atomic(path: Path | str, temporary: Path | None = None) -> Iterator[Path]:
     temporary = temporary or temporary_beside(target)
     try:
         yield temporary
-        with temporary.open("rb") as written:
-            os.fsync(written.fileno())  # some file systems admit only now that they are full
+        sync(temporary)
         if target.exists():
             shutil.copymode(target, temporary)
         temporary.replace(target)
@@ -219,8 +224,7 @@ def _save_data(
     try:
         with partial.open("wb") as stream:
             places = _write_data(weights, storage, stream, digest.update)
-            stream.flush()
-            os.fsync(stream.fileno())
+        sync(partial)
         data = partial.replace(path.with_name(f"{path.name}.{digest.hexdigest()[:12]}.data"))
     finally:
         partial.unlink(missing_ok=True)

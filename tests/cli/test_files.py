@@ -1,3 +1,5 @@
+import errno
+import os
 import resource
 import shlex
 import shutil
@@ -161,6 +163,17 @@ def test_a_full_disk_leaves_the_older_output(command, limit):
 
     run(*command, process=True, preexec_fn=small_disk).fails(2, "cannot write")
     assert (models.listing(), Path(command[-1]).read_text()) == (before, "old")
+
+
+def test_a_disk_that_is_found_full_late_changes_no_output(monkeypatch):
+    def fsync(descriptor):
+        if os.readlink(f"/proc/self/fd/{descriptor}").endswith(".engine"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    models.static()
+    run(*CONVERT, "--save-onnx=new.onnx").fails(2, "No space left")
+    assert models.listing() == ["model.onnx"]
 
 
 def test_a_kill_while_writing_leaves_the_older_output_and_its_data():
