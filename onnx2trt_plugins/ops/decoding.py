@@ -246,9 +246,8 @@ class Decoding(Op):
     def _as_rows(
         self, b: Builder, x: Tensor, name: str, images: Tensor, rows: Tensor, width: Tensor | int
     ) -> Tensor:
-        x = b.cast(x, np.float32)
         if self.layout == "rows":
-            return x
+            return b.cast(x, np.float32)
         if self.layout == "interleaved" and name == "deltas":
             x = b.Transpose(x, perm=[0, 2, 3, 1, 4]) if self.anchor_order == "hwa" else x
         elif self.anchor_order == "hwa":
@@ -258,7 +257,8 @@ class Decoding(Op):
                 b, x, images, b.Div(dim(b, x, 1), b.Max(width, 1)), width, b.Shape(x, start=2)
             )
             x = b.Transpose(x, perm=[0, 1, 3, 4, 2])
-        return shaped(b, x, images, rows, width)
+        # Cast last: ONNX Runtime would not round a layer's fp16 output that is widened at once.
+        return b.cast(shaped(b, x, images, rows, width), np.float32)
 
     def _anchors(
         self, b: Builder, given: dict[str, list[Tensor]], level: int, images: Tensor, rows: Tensor

@@ -248,3 +248,48 @@ def test_sample_shapes_give_image_info_a_row_for_each_image():
     inputs = [gs.Variable(name, np.float32, shape) for name, shape in shapes.items()]
     for sample in sample_shapes(inputs, []):
         assert sample["image"][0] == sample["info"][0] < sample["boxes"][0]
+
+
+class CoordinatesFirst(Writer):
+    """Boxes as `[N, 4, R]`, as corners or as centre and size."""
+
+    def decode(self, anchors, deltas):
+        b = self.b
+        (near, far), (shift, scale) = (
+            b.many("Split", 2, b.Transpose(x, perm=[0, 2, 1]), [2, 2], axis=1)
+            for x in (anchors, deltas)
+        )
+        size = b.Sub(far, near)
+        center = b.Add(b.Mul(shift, size), b.Add(near, b.Mul(size, 0.5)))
+        size = b.Mul(b.Exp(scale), size)
+        if self.changed("centred"):
+            return b.Concat(center, size, axis=1)
+        return b.Concat(b.Sub(center, b.Mul(size, 0.5)), b.Add(center, b.Mul(size, 0.5)), axis=1)
+
+
+def test_boxes_with_their_coordinates_first_become_anchor_decode():
+    style = replace(STYLES["mmdeploy"], levels=1, last="decode")
+    done = rewrite(CoordinatesFirst(style).model(), profiles=profiles(style))
+    assert done.ops["AnchorDecode"] == 1 and "Exp" not in done.ops
+    assert agree(done.original, done.proto, feeds(style, 0))[0].shape[:2] == (2, 4)
+
+
+class SortedAndReversed(Writer):
+    def best(self, level, scores):
+        b = self.b
+        rising = b.many("TopK", 2, scores, b.Shape(scores, start=1), largest=0)[1]
+        return b.Slice(b.Slice(rising, [-1], [-(2**62)], [1], [-1]), [0], [self.s.pre_n], [1])
+
+
+@pytest.mark.parametrize(
+    ("writer", "changes", "reason"),
+    [
+        (CoordinatesFirst, {"last": "decode", "size_test": "", "change": "centred"}, "and size"),
+        (SortedAndReversed, {}, "on a tie"),
+        (Writer, {"pre_n": 1}, "keeps only 1"),
+    ],
+)
+def test_what_the_ops_cannot_give_is_declined_with_its_reason(writer, changes, reason):
+    style = replace(STYLES["detectron2"], levels=1, **changes)
+    _, findings = rewritten(writer(style).model(), *RULES, profiles=profiles(style))
+    assert findings[0].action == "declined" and reason in findings[0].reason

@@ -114,6 +114,8 @@ def _check_index_arithmetic(trace: Trace, node: Node) -> None:
         plain = np.array_equal(other, np.arange(other.size if node.op == "Equal" else 1))
     elif node.op in ("Div", "Mod"):
         plain = bool(values[1].max() <= max(values[0].max(initial=0), 1024))
+    elif node.op == "Cast" and values[0].dtype == np.float16:
+        plain = trace.value(node.outputs[0]).dtype.kind == "f"  # fp16 counts to 2048 only
     if not plain:
         raise Declined(f"{describe(node)} changes the indices of some rows")
 

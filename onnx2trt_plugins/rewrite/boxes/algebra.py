@@ -324,11 +324,14 @@ def _finite(bound: Poly | None) -> Poly | None:
 
 
 def keeps_value(trace: Trace, block: Block) -> bool:
-    """Whether a Cast rounds no more than float32 arithmetic does."""
+    """Whether a Cast rounds no more than the arithmetic behind it does."""
     assert block.node is not None
     before, after = trace.facts[block.node.inputs[0]].dtype, trace.facts[block.tensor].dtype
-    if before is None or after is None or before.kind == "b" or after.itemsize < 4:
+    if before is None or after is None or before.kind == "b":
         return False
+    if after.itemsize < 4:
+        # Cells, sizes and levels, on their way into fp16 box maths.
+        return after == np.float16 and trace.is_concrete(block.tensor)
     return after.kind == "f" or before.kind in "iu"
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+import numpy as np
+
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.evaluate import MOVES
 from onnx2trt_plugins.model.facts import Facts, Source
@@ -15,15 +17,19 @@ SCATTERS = frozenset({"ScatterND", "ScatterElements"})
 MEASURES = frozenset({"Shape", "Size"})
 REDUCTIONS = frozenset({"ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum"})
 COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
+FINITE_TESTS = frozenset({"IsInf", "IsNaN"})
 _AFFINE = frozenset({"Add", "Sub", "Mul", "Div", "Relu", "Clip"})
 ARITHMETIC = (
     _AFFINE
     | COMPARISONS
     | {"Neg", "Mod", "Min", "Max", "Exp", "Sigmoid", "Cast", "Where", "And", "Or", "Xor", "Not"}
+    | FINITE_TESTS
 )
 MOVING = frozenset(MOVES) | GATHERS | SCATTERS
 UNDERSTOOD = MOVING | ARITHMETIC | REDUCTIONS | MEASURES | SELECTING
 UNDERSTOOD |= {"If", "ConstantOfShape", "Range"}
+_PICKING = MOVING | {"Cast", "Clip", "Max", "Min", "ReduceMax", "ReduceMin", "TopK", "Where"}
+_HALF_AND_SINGLE = {np.dtype(np.float16), np.dtype(np.float32)}
 
 
 class Boundary:
@@ -37,6 +43,7 @@ class Boundary:
     ) -> None:
         self.facts, self.stop, self.follow_choices = facts, stop, follow_choices
         self._learned: dict[str, bool] = {}
+        self._half: dict[str, bool] = {}
 
     def inner(self, tensor: Tensor) -> Node | None:
         """The tensor's producer, unless it is a leaf."""
@@ -63,6 +70,27 @@ class Boundary:
             self._learned[tensor.name] = learned and self.facts[tensor].source == Source.DATA
         return self._learned[tensor.name]
 
+    def only_retypes(self, node: Node) -> bool:
+        """Whether a Cast takes fp16 data to fp32 or back, as converters do around some ops."""
+        before, after = self.facts[node.inputs[0]], self.facts[node.outputs[0]]
+        if after.source < Source.DATA or {before.dtype, after.dtype} != _HALF_AND_SINGLE:
+            return False
+        return self._holds_half(node.inputs[0])
+
+    def _holds_half(self, tensor: Tensor) -> bool:
+        """Whether all its data is picked from fp16 values."""
+        fact = self.facts[tensor]
+        if fact.dtype == np.float16 or fact.source < Source.DATA:
+            return True
+        if tensor.name not in self._half:
+            node = self.inner(tensor)
+            self._half[tensor.name] = (
+                node is not None
+                and node.op in _PICKING
+                and all(self._holds_half(t) for t in _picked_from(node) if t.name)
+            )
+        return self._half[tensor.name]
+
     def _is_per_channel(self, tensor: Tensor) -> bool:
         fact = self.facts[tensor]
         return fact.source == Source.CONSTANT and fact.size == max(fact.static_shape or (1,))
@@ -73,6 +101,11 @@ def moved_inputs(node: Node) -> tuple[int, ...]:
     if node.op == "Concat":
         return tuple(range(len(node.inputs)))
     return (1, 2) if node.op == "Where" else (0, 2) if node.op in SCATTERS else (0,)
+
+
+def _picked_from(node: Node) -> list[Tensor]:
+    compares = node.op in ("Min", "Max", "Clip")
+    return list(node.inputs) if compares else [node.inputs[i] for i in moved_inputs(node)]
 
 
 def describe(node: Node) -> str:

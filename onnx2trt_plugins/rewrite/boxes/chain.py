@@ -156,6 +156,8 @@ def read_selection(stage: Stage, steps: Sequence[Step], order: Sequence[int]) ->
         ranked = {ranks_logits(stage, step, index) for index in step.levels}
         if step is steps[-1] and step.cap == math.inf and ranked == {False} and own:
             continue  # NMS sorts by the score anyway
+        if any(stage.levels[i].filters.tests_finite for i in step.levels):
+            raise Declined(f"rows that are not finite are dropped before {name}")
         logits |= ranked
         stage.drops_nan_first |= any(stage.levels[i].filters.drops_nan for i in step.levels)
         if merged is None and len(step.levels) == 1 and step.levels[0] not in own:
@@ -166,6 +168,8 @@ def read_selection(stage: Stage, steps: Sequence[Step], order: Sequence[int]) ->
             raise Declined(f"{name} is neither the top-k of one level nor of all")
     if len(logits) > 1 or len(early) > 1:
         raise Declined("the steps do not agree on what they rank, or on when they filter")
+    if True in early and (own or merged) and any(x.filters.finite_score for x in stage.levels):
+        raise Declined("sizes are filtered before the top-k, and scores that are not finite after")
     rank_logits = True in logits
     caps = _per_level(stage, own, rank_logits)
     pre_n, stage.levels = max(caps), [stage.levels[index] for index in order]

@@ -51,7 +51,12 @@ def cap_of(trace: Trace, element: Array, lengths: Collection[int]) -> float:
 
 def top_k_cap(trace: Trace, selection: Selection) -> float:
     node = selection.node
-    if not node.attrs.get("largest", 1) or not node.attrs.get("sorted", 1):
+    if not node.attrs.get("largest", 1):
+        raise Declined(
+            f"{describe(node)} sorts the lowest scores first; "
+            "reversed, it would still differ from the op's order on a tie"
+        )
+    if not node.attrs.get("sorted", 1):
         raise Declined(f"{describe(node)} does not give the largest scores in order")
     return cap_of(trace, trace.ids(node.inputs[1]), [selection.keys.shape[1]])
 

@@ -52,6 +52,10 @@ class Decode:
         return [x.deltas[0], y.deltas[0], x.deltas[1], y.deltas[1]]
 
     @property
+    def unclipped(self) -> list[Poly]:
+        return [_unclip(corner)[0] for corner in self.box]
+
+    @property
     def delta_ids(self) -> Array:
         return np.stack([delta.ids for delta in self.deltas], axis=1)
 
@@ -115,6 +119,8 @@ def _read_axis(algebra: Algebra, near: Poly, far: Poly) -> Axis:
         first, second = (Delta(atom.ids, scale, mean) for scale, atom, mean in filter(None, plain))
         if not any(atom.kind == "exp" for atom in near.atoms + far.atoms):
             return Axis("none", (first, second), Poly({}), Poly({}))
+    if any(atom.kind == "exp" and not far.factor(atom)[1].terms for atom in far.atoms):
+        raise Declined("the boxes come out as centre and size, and the ops give corners")
     extent = far - near
     for atom in extent.atoms:
         size, rest = extent.factor(atom)

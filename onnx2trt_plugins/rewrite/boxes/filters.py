@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 
 from onnx2trt_plugins.errors import Declined
-from onnx2trt_plugins.ops.ranking import NAN_PASSING
+from onnx2trt_plugins.model.facts import Source
+from onnx2trt_plugins.ops.ranking import LOWEST, NAN_PASSING
 from onnx2trt_plugins.rewrite.boxes.algebra import Algebra, Poly, strip
-from onnx2trt_plugins.rewrite.boxes.boundary import REDUCTIONS
+from onnx2trt_plugins.rewrite.boxes.boundary import FINITE_TESTS, REDUCTIONS
 from onnx2trt_plugins.rewrite.boxes.choices import Array
 from onnx2trt_plugins.rewrite.boxes.decode import Decode
 
 _PASSING_NAN = {plain: test for test, plain in NAN_PASSING.items()}
+_BOUNDED = 20.0
+"""The log of a scale that takes no anchor near the largest float."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,11 @@ class Filters:
     sizes: dict[int, SizeTest] = field(default_factory=dict)
     centers: dict[int, tuple[Poly, bool]] = field(default_factory=dict)
     """The limit, and whether the width has 1 added."""
+    finite_score: set[str] = field(default_factory=set)
+    """Those of `FINITE_TESTS` that drop a row for its score."""
+    finite_box: bool = False
+    reads_finite: bool = False
+    """Whether the rule deals with those two."""
 
     def read(self, mask: Array, passes: bool = True) -> bool:
         """Add the tests of a mask, an element for each row; say if any is on the box.
@@ -50,6 +58,9 @@ class Filters:
         op = trace.op(mask)
         if op == "Not":
             return self.read(trace.operands(mask)[0], not passes)
+        if op in FINITE_TESTS and not passes and self.reads_finite:
+            self._add_finite(mask)
+            return False
         if comparison := self.algebra.comparison(mask):
             test, larger, smaller = comparison
             if test == "gt" and not passes and self._counts_failures(larger, smaller):
@@ -67,6 +78,29 @@ class Filters:
     def _read_all(self, masks: Iterable[Array], passes: bool) -> bool:
         on_box = [self.read(np.ascontiguousarray(mask), passes) for mask in masks]
         return any(on_box)
+
+    def _add_finite(self, mask: Array) -> None:
+        trace = self.algebra.trace
+        tested = strip(trace, trace.operands(mask)[0])
+        if any(block.node and 0 in block.node.attrs.values() for block, _ in trace.blocks(mask)):
+            raise Declined(f"{trace.name(mask)} tests for only one of the infinities")
+        if self.score is not None and np.array_equal(tested, self.score):
+            self.finite_score.add(trace.op(mask))
+            self.add_threshold(LOWEST, "ge")
+        elif any(map(self.algebra(tested).equals, self.decode.box + self.decode.unclipped)):
+            self.finite_box = True
+        else:
+            raise Declined(f"{trace.name(mask)} tests neither a box nor its score")
+
+    def _drops_infinite_boxes(self) -> bool:
+        """With a bounded size, a box that is not finite is NaN wide, or clipped to no width."""
+        axes, test = self.decode.axes, self.sizes.get(0)
+        if test is None or test.scale is not None or self.decode.limits is None:
+            return False
+        gap = test.least - test.plus_one
+        drops_empty = (test.test == "gt" and gap >= 0) or (test.test == "ge" and gap > 0)
+        given = any(atom.source == Source.DATA for axis in axes for atom in axis.size.atoms)
+        return drops_empty and not given and max(axes[0].clamp, default=np.inf) < _BOUNDED
 
     def _counts_failures(self, total: Array, bound: Array) -> bool:
         """The tracing exporter spells `any` as a sum above zero."""
@@ -127,6 +161,8 @@ class Filters:
             raise Declined("widths and heights are not filtered alike")
         if len(plus_one) > 1:
             raise Declined("the filters do not agree on a box's width")
+        if self.finite_box and not self._drops_infinite_boxes():
+            raise Declined("boxes that are not finite are dropped, and some pass the size filter")
         test, least, _, unscaled = sizes.pop() if sizes else ("none", 0.0, False, True)
         return {
             "size_test": test,
@@ -137,9 +173,15 @@ class Filters:
         }
 
     def score_attributes(self) -> dict[str, Any]:
+        if len(self.finite_score) == 1:
+            raise Declined("scores are tested for NaN or for infinity, and not for both")
         value, test = self.threshold or (0.0, "none")
         test = _PASSING_NAN[test] if self.threshold and not self.drops_nan else test
         return {"score_test": test, "score_threshold": value}
+
+    @property
+    def tests_finite(self) -> bool:
+        return self.finite_box or bool(self.finite_score)
 
     @property
     def scale(self) -> Poly | None:

@@ -68,18 +68,33 @@ def _downstream(boundary: Boundary, start: Tensor, ops: Collection[str]) -> list
 def box_tensors(ctx: Context, exp: Node, chosen: bool) -> list[Tensor]:
     """The tensors of four columns that follow an Exp, the furthest first.
 
-    With `chosen`, those whose rows one TopK chose; else those that no choice after the Exp did.
+    With `chosen`, those whose rows one TopK chose; else those that no choice after the Exp did,
+    whose coordinates may also lie along an earlier axis.
     """
     if ctx.facts[exp.outputs[0]].source < Source.DATA:
         return []
     boundary = Boundary(ctx.facts, follow_choices=chosen)
     tensors = _downstream(boundary, exp.outputs[0], MOVING | ARITHMETIC - {"Sigmoid", "Exp"})
-    fours = [t for t in tensors if (ctx.facts[t].shape or (0,))[-1] == 4 and ctx.is_used(t)]
+    used = list(filter(ctx.is_used, tensors))
+    fours = [t for t in used if coordinate_axis(ctx, t) == -1]
     if chosen:
         fours = [t for t in fours if _choosing(boundary, t) == ["TopK"]]
+    elif not fours and any(_joins_four(ctx, t) for t in used):
+        fours = [t for t in used if coordinate_axis(ctx, t)]
     fours = [t for t in reversed(fours) if np.issubdtype(ctx.facts[t].dtype, np.floating)]
     following = {tensor.name for tensor in tensors}
     return sorted(fours, key=lambda tensor: not _is_only_exit(ctx, tensor, following))
+
+
+def coordinate_axis(ctx: Context, tensor: Tensor) -> int:
+    """The last axis of length 4, counted from the end; 0 if there is none."""
+    shape = ctx.facts[tensor].shape or ()
+    return -1 - shape[::-1].index(4) if 4 in shape else 0
+
+
+def _joins_four(ctx: Context, tensor: Tensor) -> bool:
+    node, shape = g.producer(tensor), ctx.facts[tensor].shape
+    return g.is_standard(node, "Concat") and shape is not None and shape[node.attrs["axis"]] == 4
 
 
 def _is_only_exit(ctx: Context, tensor: Tensor, following: Collection[str]) -> bool:

@@ -27,6 +27,9 @@ from onnx2trt_plugins.rewrite.boxes.stage import Stage
 from onnx2trt_plugins.rewrite.boxes.trace import Trace
 from onnx2trt_plugins.rewrite.context import Context, Edit
 
+_SHOWING = 8
+"""Fewer rows of a level may not show how its anchors and limits vary."""
+
 
 @dataclass(frozen=True)
 class Match:
@@ -86,6 +89,8 @@ def by_levels(groups: list[Array], read: Callable[[list[Array]], Match]) -> Matc
                 return read([np.sort(np.concatenate(groups))])
         except Declined:
             pass
+        if (rows := min(map(len, groups))) < _SHOWING:
+            raise Declined(f"{reason}; a level keeps only {rows} of its rows to read") from None
         raise reason
 
 
@@ -127,7 +132,7 @@ def slots(
     count = min(ending.cap, most)
     count = count if count < math.inf else min(sum(rows), settings["merged_n"] or math.inf)
     if count >= 2**24:
-        raise Declined("nothing limits the number of boxes")
+        raise Declined("no count limits the boxes of a dynamic map, and the op has fixed slots")
     # The slots are the limit, and stay so when the user sets another number of them.
     return {name: int(count), "max_per_group": 0}
 
@@ -153,7 +158,12 @@ def _alike(first: Match, second: Match) -> bool:
         anchors = [np.asarray(x.entries).tolist() for x in stage.listed]
         channels = [x.heads.channels for x in stage.levels]
         settings = match.settings | {"image_size": len(stage.image_info)}
-        return id(stage.trace), settings, match.sigmoid, names, channels, anchors, stage.strides
+        scores = (
+            match.sigmoid,
+            stage.drops_nan_first,
+            [x.filters.finite_score for x in stage.levels],
+        )
+        return id(stage.trace), settings, scores, names, channels, anchors, stage.strides
 
     return key(first) == key(second)
 

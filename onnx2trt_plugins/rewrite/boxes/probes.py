@@ -13,11 +13,13 @@ from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model.facts import Facts
 from onnx2trt_plugins.model.graph import Tensor
 from onnx2trt_plugins.model.runtime import RunError
+from onnx2trt_plugins.ops.ranking import LOWEST
 from onnx2trt_plugins.rewrite.boxes.choices import MANY, Array
 from onnx2trt_plugins.rewrite.boxes.columns import Column, Entry
 from onnx2trt_plugins.rewrite.boxes.heads import Head, Sizes
 from onnx2trt_plugins.rewrite.boxes.stage import Stage
 from onnx2trt_plugins.rewrite.boxes.trace import leaf_shape
+from onnx2trt_plugins.rewrite.boxes.widening import widened
 from onnx2trt_plugins.rewrite.proof import Case, close, exact
 
 KINDS = ("crowd", "edges", "threshold", "nothing", "nan")
@@ -33,6 +35,7 @@ _ENOUGH_ROWS = 6000
 _OTHER_ROWS = 37
 """The length of a list that the data decides, at the shapes that were not traced."""
 _SHOWN = 24
+_ROUNDING = 4e-6
 _LOGIT_STEPS = (0, 1, -1, 2, -2, 3, -3, 5, -5, 8, -8)
 """Floats from a threshold's logit; the sigmoid's rounding decides which of them hits it."""
 EXTENT = 256.0
@@ -72,7 +75,9 @@ class Probes:
         trace, tensors = self.stage.trace, (*self.roots(), *measured)
 
         def case(kind: str, shapes: Shapes) -> Case:
-            zeros = {t.name: np.zeros(shapes[t.name], trace.facts[t].dtype) for t in tensors}
+            zeros = {
+                t.name: np.zeros(shapes[t.name], widened(trace.facts[t].dtype)) for t in tensors
+            }
             return self._fill(kind, zeros)
 
         traced = {tensor.name: trace.measure(tensor) for tensor in tensors}
@@ -106,8 +111,14 @@ class Probes:
         }
 
     def _kinds(self) -> list[str]:
-        tests = self.settings.get("score_test", "none") != "none"
-        return [kind for kind in KINDS if tests or kind != "threshold"]
+        return [kind for kind in KINDS if self._threshold is not None or kind != "threshold"]
+
+    @property
+    def _threshold(self) -> float | None:
+        """That of the scores, if a finite one can fail it."""
+        tested = self.settings.get("score_test", "none") != "none"
+        value = self.settings["score_threshold"] if tested else LOWEST
+        return value if value > LOWEST else None
 
     def _fill(self, kind: str, case: Case) -> Case:
         for index, level in enumerate(self.stage.levels):
@@ -145,6 +156,9 @@ class Probes:
         deltas[:, chosen[4:6], :, 0] = deltas[:, chosen[5:7], :, 3] = np.nan
         if self.settings["coding"] == "center_size":
             deltas[:, chosen[4], :, 3] = -8 / given[3].scale  # NaN wide, and too low
+        if self.stage.levels[level].filters.tests_finite:
+            scores[:, chosen[0]], scores[:, chosen[1]] = np.inf, -np.inf
+            deltas[:, chosen[5]], deltas[:, chosen[6]] = (np.inf, 0, 0, 0), (0, -np.inf, 0, np.inf)
 
     def _nan_classes(self) -> slice:
         return slice(None)
@@ -183,8 +197,7 @@ class Probes:
             rank = np.ones(shape[:-1], np.float32)
             scores[:, -1:], rank[:, -1:] = line, best
             return scores, rank
-        tested = self.settings.get("score_test", "none") != "none"
-        level = self.settings["score_threshold"] if tested else 0.0
+        level = self._threshold or 0.0
         if logits:
             saturated = -4.0 if kind in ("crowd", "edges") else math.copysign(200, level - 0.5)
             level = math.log(level / (1 - level)) if 0 < level < 1 else saturated
@@ -293,9 +306,8 @@ def _tolerance(values: Array) -> tuple[float, Any]:
     """A corner is a difference, so it rounds like the box's other corners or the image's size."""
     if values.dtype.kind != "f" or not values.size or not values.ndim:
         return 0.0, 0.0
-    relative = 4e-3 if values.dtype.itemsize < 4 else 4e-6
     sizes = np.where(np.isfinite(values), np.abs(values), 0).astype(float)
-    return relative, relative * (sizes.max(axis=-1, keepdims=True) + min(sizes.max(), 2048))
+    return _ROUNDING, _ROUNDING * (sizes.max(axis=-1, keepdims=True) + min(sizes.max(), 2048))
 
 
 def _put(case: Case, head: Head, values: Array, letters: str) -> None:

@@ -141,6 +141,8 @@ class Trace(Boundary):
         """Whether each output element is one of the input's, and the trace knows which."""
         if node.op in SCATTERS:
             return bool(node.attrs.get("reduction", "none") == "none")
+        if node.op == "Cast":
+            return self.only_retypes(node)
         if node.op == "Where":
             mask = self.facts[node.inputs[0]]
             return (mask.source == Source.CONSTANT and mask.size <= FEW) or self.is_index(
@@ -276,7 +278,7 @@ class Trace(Boundary):
             return [
                 np.take_along_axis(self.ids(node.inputs[0]), indices, node.attrs.get("axis", -1))
             ]
-        if node.op in REDUCTIONS or node.op in ("Min", "Max"):
+        if node.op in REDUCTIONS or node.op in ("Min", "Max", "Cast"):
             return [self.ids(node.inputs[0]).reshape(self.shape(tensor))]
         moved = moved_inputs(node)
         inputs = [

@@ -20,7 +20,7 @@ from onnx2trt_plugins.ops.ranking import dim
 from onnx2trt_plugins.ops.top_k_decode import TopKDecode
 from onnx2trt_plugins.rewrite.boxes import chain, outputs, results, sampling
 from onnx2trt_plugins.rewrite.boxes.choices import Array
-from onnx2trt_plugins.rewrite.boxes.landmarks import box_tensors, masked_scores
+from onnx2trt_plugins.rewrite.boxes.landmarks import box_tensors, coordinate_axis, masked_scores
 from onnx2trt_plugins.rewrite.boxes.probes import Probes
 from onnx2trt_plugins.rewrite.boxes.replacing import replace_stage
 from onnx2trt_plugins.rewrite.boxes.stage import Level, Stage
@@ -149,7 +149,7 @@ def _of_image(edit: Edit, name: str, tensor: Tensor, image: int) -> Tensor:
 
 def _read_every(ctx: Context, tensor: Tensor, sample: Facts, strict: bool) -> Every:
     trace = Trace(ctx, sample, follow_choices=False)
-    boxes = trace.ids(tensor).reshape(-1, 4)
+    boxes = np.moveaxis(trace.ids(tensor), coordinate_axis(ctx, tensor), -1).reshape(-1, 4)
     if not boxes.size:
         raise RunError("there is no box")
     for scores in masked_scores(trace, tensor):
@@ -191,16 +191,25 @@ def _in_order(trace: Trace, level: Level) -> tuple[Stage, int | None]:
 
 def _shaped_like(edit: Edit, match: Every, new: Tensor, old: Tensor) -> Tensor:
     """Shaped without a look at `old`, whose nodes are to go."""
-    heads, shape = match.stage.levels[0].heads, match.stage.trace.shape(old)
-    images = "n" if match.image is None else ""
+    new, shape = edit.cast(new, edit.dtype(old)), match.stage.trace.shape(old)
+    axis = coordinate_axis(edit.ctx, old) if edit.rank(new) == 3 else -1
+    if axis == -1:
+        return _reshaped(edit, match, new, shape)
+    order = list(range(len(shape)))
+    order.append(order.pop(axis))
+    last = _reshaped(edit, match, new, tuple(shape[i] for i in order))
+    return edit.Transpose(last, perm=np.argsort(order).tolist())
+
+
+def _reshaped(edit: Edit, match: Every, new: Tensor, shape: tuple[int, ...]) -> Tensor:
+    heads, images = match.stage.levels[0].heads, "n" if match.image is None else ""
     width = (4,) if edit.rank(new) == 3 else ()
-    new = edit.cast(new, edit.dtype(old))
     if shape == (heads.sizes.get(images, 1), heads.rows, *width):
         return new
     for words in _groupings(images + match.stage.order, len(shape) - len(width)):
         if heads.shape_of(words) + width == shape:
             return heads.reshape(edit, new, f"{words} k" if width else words)
-    raise Declined(f"{old.name!r} holds the boxes in an unknown shape")
+    raise Declined(f"the results come out in an unknown shape, {list(shape)}")
 
 
 def _groupings(letters: str, count: int) -> Iterator[str]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model.facts import Facts
-from onnx2trt_plugins.model.graph import Node
+from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.ops.region_proposals import RegionProposals
 from onnx2trt_plugins.rewrite.boxes import chain, matches, nms, sampling
 from onnx2trt_plugins.rewrite.boxes.algebra import uniform
@@ -21,7 +21,7 @@ from onnx2trt_plugins.rewrite.boxes.probes import Probes, selection_counts
 from onnx2trt_plugins.rewrite.boxes.stage import Level, Stage, agreed, split_levels
 from onnx2trt_plugins.rewrite.boxes.starts import gives_labels
 from onnx2trt_plugins.rewrite.boxes.trace import Trace
-from onnx2trt_plugins.rewrite.context import Context
+from onnx2trt_plugins.rewrite.context import Context, Edit
 
 OP = "RegionProposals"
 
@@ -61,6 +61,8 @@ def _read_levels(
     if strict and any(level.anchors.is_too_small for level in levels):
         raise sampling.TooSmall("a feature map has one cell")
     shifts = [nms.read_shift(x, seen[rows], boxes) for x, rows in zip(levels, groups, strict=True)]
+    for level in levels:
+        level.filters.reads_finite = True
     stage = Stage(trace, levels)
     images = []
     for line in scores:
@@ -111,12 +113,22 @@ def _replace(ctx: Context, samples: list[Facts], group: Sequence[Match]) -> None
         settings, info = matches.joint_settings(edit, group)
         op = RegionProposals(**settings)
         inputs = first.stage.inputs(edit, first.sigmoid, info)
-        if first.stage.drops_nan_first and not op.filter_first:
-            lowest = np.array(-np.inf, edit.dtype(inputs[0]))
-            inputs[: op.levels] = [
-                edit.Where(edit.IsNaN(x), lowest, x) for x in inputs[: op.levels]
-            ]
+        for index, level in enumerate(first.stage.levels):
+            drops_nan = first.stage.drops_nan_first and not op.filter_first
+            inputs[index] = _marked(edit, level, inputs[index], drops_nan)
         boxes, scores, count = op.add(edit, *inputs)
         probes = Probes(first.stage, settings, selection_counts(settings))
         fields = {"boxes": boxes, "scores": scores}
         matches.replace(edit, group, fields, count, probes, samples)
+
+
+def _marked(edit: Edit, level: Level, scores: Tensor, drops_nan_first: bool) -> Tensor:
+    """The op's score test comes after its top-k, and passes infinity."""
+    dtype = edit.dtype(scores)
+    if drops_nan_first:
+        scores = edit.Where(edit.IsNaN(scores), np.array(-np.inf, dtype), scores)
+    if level.filters.finite_score and not level.has_sigmoid:
+        # NaN takes a place in the top-k as infinity does, and then fails the test.
+        infinite = edit.Equal(scores, np.array(np.inf, dtype))
+        scores = edit.Where(infinite, np.array(np.nan, dtype), scores)
+    return scores
