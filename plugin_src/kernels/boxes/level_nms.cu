@@ -71,7 +71,7 @@ class LevelSuppression {
     const ListScores& list = job_.selection.scoring.out;
     const size_t at = first_ + threadIdx.x;
     score_ = threadIdx.x < size_ ? list.ordinals[at] : kAbsent;
-    const Box box = threadIdx.x < size_ ? list.boxes[at] : Box{};
+    const Box box = score_ != kAbsent ? list.boxes[at] : Box{};
     const float step =
         groupStep(job_.nms, list.largestCoordinates, job_.selection.slots, blockIdx.y);
     // A candidate that failed a test stays in the list, as a box that overlaps nothing.
