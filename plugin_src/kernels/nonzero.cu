@@ -184,7 +184,7 @@ __device__ void flush(const Stage& stage, const Output& out, const Strides& stri
   if (stage.size <= (!out.transposed || out.rank == 1 ? 96 : out.rank == 2 ? 32 : 0)) {
 #pragma unroll 1
     for (uint32_t i = lane; i < stage.size; i += 32) {
-      Coordinates(out, stage.base + stage.offsets[i]).writeAs<Index>(out, slot + i, axisStep);
+      Coordinates<>(out, stage.base + stage.offsets[i]).writeAs<Index>(out, slot + i, axisStep);
     }
   } else if (out.transposed) {
     // A lane keeps one axis, so consecutive lanes write consecutive addresses.

@@ -1,6 +1,8 @@
 // Reads a tensor 16 bytes at a time, as one bit for each non-zero element.
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/chunks.cuh"
 
 namespace onnx2trt_plugins::nonzero {
@@ -10,17 +12,19 @@ namespace onnx2trt_plugins::nonzero {
 template <typename T>
 struct NonZeroBits {
   static constexpr uint32_t kPerChunk = kChunkBytes / sizeof(T);
-  static constexpr uint32_t kNowhere = 0xf0000000;  // a position past any tensor
 
   const T* origin;
   uint32_t first, end;   // the tensor's positions
   uint32_t significant;  // the bits of an element's top word that count: all but float signs
+  uint32_t wholeFirst, wholeSize;  // the positions in chunks that lie wholly inside the tensor
 
   NonZeroBits(const void* input, int64_t elements, bool floating) {
     first = misalignment(input) / sizeof(T);
     end = first + static_cast<uint32_t>(elements);
     origin = static_cast<const T*>(input) - first;
     significant = floating ? ~kSigns : ~0u;
+    wholeFirst = first ? std::min(kPerChunk, end) : 0;
+    wholeSize = (end - wholeFirst) / kPerChunk * kPerChunk;
   }
 
   // 0 outside the tensor.
@@ -47,16 +51,12 @@ struct NonZeroBits {
 
   // 0 for a chunk that is not wholly inside the tensor.
   __device__ uint4 wholeChunk(uint32_t position) const {
-    return covers(position, kPerChunk) ? __ldg(chunkAt(position)) : uint4{};
+    return position - wholeFirst < wholeSize ? __ldg(chunkAt(position)) : uint4{};
   }
 
-  __device__ uint32_t lastChunk() const { return end / kPerChunk * kPerChunk; }
-
-  // The positions that no whole chunk holds: those of the first chunk for `i` under 16, and of
-  // the last for `i` from 16 to 31.
+  // The positions that no whole chunk holds, in order; there are under 32.
   __device__ uint32_t loosePosition(uint32_t i) const {
-    if (i < 16) return i < kPerChunk && first > 0 && end >= kPerChunk ? i : kNowhere;
-    return lastChunk() + i - 16;
+    return first + i + (first + i < wholeFirst ? 0 : wholeSize);
   }
 
   __device__ uint32_t bits(uint4 chunk) const {

@@ -7,23 +7,23 @@
 namespace onnx2trt_plugins::nonzero {
 
 struct Output {
-  void* indices;
   int32_t* count;
-  // A coordinate lies at slot * slotStride + axis * (axisStride + count * strideForEachFound).
-  uint32_t slotStride, axisStride, strideForEachFound;
   uint32_t elements;
   int rank;
+  void* indices;
+  // A coordinate lies at slot * slotStride + axis * (axisStride + count * strideForEachFound).
+  uint32_t slotStride, axisStride, strideForEachFound;
   bool transposed, padded, int32Indices;
   Divisor<uint32_t> sizes[8];  // from the last axis to the first
 
   Output(const NonZeroProblem& problem, int64_t elementCount)
-      : indices(problem.indices),
-        count(problem.count),
+      : count(problem.count),
+        elements(elementCount),
+        rank(problem.rank),
+        indices(problem.indices),
         slotStride(problem.transposed ? problem.rank : 1),
         axisStride(problem.transposed ? 1 : problem.padded * elementCount),
         strideForEachFound(!problem.transposed && !problem.padded),
-        elements(elementCount),
-        rank(problem.rank),
         transposed(problem.transposed),
         padded(problem.padded),
         int32Indices(problem.int32Indices) {
@@ -32,21 +32,24 @@ struct Output {
     }
   }
 
+  bool isUsual() const { return rank <= 2 && !int32Indices && !padded; }
+
   __device__ uint32_t axisStep(uint32_t total) const {
     return axisStride + total * strideForEachFound;
   }
 };
 
 // An element's position on each axis, from the last to the first, in registers.
+template <bool kUsual = false>
 struct Coordinates {
-  uint32_t of[8] = {};
+  static constexpr int kAxes = kUsual ? 2 : 8;
+  uint32_t of[kAxes] = {};
 
-  Coordinates() = default;
   __device__ Coordinates(const Output& out, uint32_t flat) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
+    for (int i = 0; i < kAxes; ++i) {
       of[i] = flat;
-      if (i + 1 == out.rank) break;
+      if (i + 1 == (kUsual ? kAxes : out.rank)) break;
       flat = out.sizes[i].divide(flat);
       of[i] -= flat * out.sizes[i].value;
     }
@@ -57,15 +60,24 @@ struct Coordinates {
     Index* to = static_cast<Index*>(out.indices) +
                 (size_t{slot} * out.slotStride + size_t{step} * (out.rank - 1u));
 #pragma unroll
-    for (int i = 0; i < 8; ++i, to -= step) {
+    for (int i = 0; i < kAxes; ++i, to -= step) {
       *to = of[i];
       if (i + 1 == out.rank) break;
     }
   }
 
-  __device__ void write(const Output& out, uint32_t slot, uint32_t total) const {
-    const uint32_t step = out.axisStep(total);
-    out.int32Indices ? writeAs<int32_t>(out, slot, step) : writeAs<int64_t>(out, slot, step);
+  // Has no branch before its stores, so that its parameters can be fetched during an earlier wait.
+  __device__ void writeIf(bool set, const Output& out, uint32_t slot, uint32_t total) const {
+    const uint32_t width = !kUsual && out.int32Indices ? 4 : 8;
+    const uint32_t step = out.axisStep(total) * width;
+    char* to = static_cast<char*>(out.indices) +
+               (slot * (out.slotStride * width) + step * (out.rank - 1));
+#pragma unroll
+    for (int i = 0; i < kAxes; ++i, to -= step) {
+      if (set && i < out.rank && width == 4) *reinterpret_cast<uint32_t*>(to) = of[i];
+      if (set && i < out.rank && width == 8) *reinterpret_cast<uint64_t*>(to) = of[i];
+      if (i % 2 == 1 && i + 1 >= out.rank) break;
+    }
   }
 };
 

@@ -1,4 +1,5 @@
 // NonZero in one launch, for inputs so small that a second launch would cost more than the work.
+// Every instruction after the loads counts here, so the usual form of result has its own kernels.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +19,7 @@ constexpr int kClusters = 8;
 
 // Up to 16 KB. A thread writes one element's index. Each block counts the whole input, a chunk a
 // thread, sooner than it could hear from the others.
-template <typename T>
+template <typename T, bool kUsual>
 __global__ void __launch_bounds__(kMaxThreads)
     tiny(NonZeroBits<T> in, const __grid_constant__ Output out) {
   constexpr uint32_t kPerChunk = NonZeroBits<T>::kPerChunk;
@@ -28,7 +29,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   const uint32_t chunkStart = threadIdx.x * kPerChunk, loose = in.loosePosition(threadIdx.x);
   const uint4 chunk = in.wholeChunk(chunkStart);
   const T mine = in.element(position), looseElement = in.element(loose);
-  const Coordinates coordinates(out, position - in.first);  // while the loads are in flight
+  // While the loads are in flight.
+  const Coordinates<kUsual> coordinates(out, position - in.first);
 
   // One sum serves two counts: the total in its low half, and those before in its high half.
   const auto weight = [&](uint32_t at) { return at < start ? 0x10001u : 1u; };
@@ -37,11 +39,12 @@ __global__ void __launch_bounds__(kMaxThreads)
                                  (in.isSet(looseElement) ? weight(loose) : 0));
   if (lane == 0) sums[warp] = {share, share + (__popc(votes) << 16)};
   __syncthreads();
-  const uint32_t* other = lane < warp ? &sums[lane].y : &sums[lane].x;
-  const uint32_t both = warpSum(lane < blockDim.x / 32 ? *other : 0), total = both & 0xffff;
-  if (in.isSet(mine)) coordinates.write(out, (both >> 16) + __popc(votes & lanesBelow()), total);
+  const uint2 other = sums[min(lane, blockDim.x / 32 - 1)];
+  const uint32_t both = warpSum(lane < warp ? other.y : lane < blockDim.x / 32 ? other.x : 0);
+  const uint32_t total = both & 0xffff;
   if (position == 0) *out.count = total;
-  if (out.padded) clearUnused(out, total);
+  coordinates.writeIf(in.isSet(mine), out, (both >> 16) + __popc(votes & lanesBelow()), total);
+  if (!kUsual && out.padded) clearUnused(out, total);
 }
 
 // An element of a warp's stretch, and how many non-zero ones come before it there.
@@ -53,14 +56,26 @@ struct Found {
 // The marks of a warp's stretch: `PerLane` bits in each lane.
 template <uint32_t PerLane>
 struct WarpBits {
-  uint32_t bits, before;
+  uint32_t bits, before = 0;
+  bool few = PerLane > kClusters;  // each lane has fewer set than there are clusters
+
+  // Votes on the counts' binary digits end sooner than a chain of shuffles.
+  __device__ explicit WarpBits(uint32_t bits) : bits(bits) {
+#pragma unroll
+    for (uint32_t digit = 1; digit <= PerLane; digit *= 2) {
+      const uint32_t votes = __ballot_sync(kAllLanes, __popc(bits) & digit);
+      before += __popc(votes & lanesBelow()) * digit;
+      if (digit >= kClusters) few &= votes == 0;
+    }
+  }
 
   // This lane's non-zero element number `n`.
   __device__ Found own(uint32_t n) const {
+    const bool set = n < __popc(bits);
     uint32_t rest = bits;
-#pragma unroll
-    for (uint32_t i = 0; i + 1 < kClusters; ++i) rest &= rest - (i < n);
-    return {rest != 0, threadIdx.x % 32 * PerLane + __ffs(rest) - 1, before + n};
+#pragma unroll 1
+    for (uint32_t i = set ? n : 0; i > 0; --i) rest &= rest - 1;
+    return {set, threadIdx.x % 32 * PerLane + __popc(~rest & (rest - 1)), before + n};
   }
 
   // Consecutive elements for consecutive lanes.
@@ -74,12 +89,13 @@ struct WarpBits {
 
 // Up to 128 KB. The warps of a cluster share out the input, and tell each other their counts
 // through shared memory. Every cluster does so, and then writes its share of the indices.
-template <typename T>
+template <typename T, bool kUsual>
 __global__ void __launch_bounds__(kClusterThreads)
     small(NonZeroBits<T> in, const __grid_constant__ Output out) {
 #if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
   constexpr uint32_t kPerChunk = NonZeroBits<T>::kPerChunk, kPerLane = kChunksPerThread * kPerChunk;
   __shared__ ClusterMailbox counts;
+  if constexpr (kUsual && sizeof(T) == 1) in.significant = ~0u;
   const uint32_t lane = threadIdx.x % 32, cluster = blockIdx.x / kClusterBlocks;
   const uint32_t thread = blockIdx.x % kClusterBlocks * blockDim.x + threadIdx.x;
   uint4 loaded[kChunksPerThread];
@@ -90,28 +106,28 @@ __global__ void __launch_bounds__(kClusterThreads)
   const T loose = in.element(in.loosePosition(lane));
   counts.open(kClusterBlocks);
   const uint32_t looseBits = __ballot_sync(kAllLanes, in.isSet(loose));
-  uint32_t bits = thread == 0 ? looseBits & 0xffff : 0;
-  if (thread == in.end / kPerLane) bits |= looseBits >> 16 << in.lastChunk() % kPerLane;
+  const uint32_t head = in.wholeFirst - in.first, tail = in.wholeFirst + in.wholeSize;
+  uint32_t bits = thread == 0 ? (looseBits & ((1u << head) - 1)) << in.first : 0;
+  if (thread == tail / kPerLane) bits |= looseBits >> head << tail % kPerLane;
 #pragma unroll
   for (int i = 0; i < kChunksPerThread; ++i) bits |= in.bits(loaded[i]) << i * kPerChunk;
-  const uint32_t count = __popc(bits);
-  counts.sendToAll(kClusterBlocks, thread / 32, warpSum(count));
+  counts.sendToAll(kClusterBlocks, thread / 32, warpSum(__popc(bits)));
 
   // Where few are set, a lane writes one of its own in each cluster, and one round is enough.
-  const bool few = kPerLane > 2 * kClusters && __all_sync(kAllLanes, count <= kClusters);
-  const WarpBits<kPerLane> marks{bits, warpInclusiveSum(count) - count};
+  const WarpBits<kPerLane> marks(bits);
   const uint32_t start = (thread - lane) * kPerLane - in.first;
-  Found found = few ? marks.own(cluster) : marks.inRound(cluster);
-  Coordinates coordinates(out, start + found.offset);
+  Found found = marks.few ? marks.own(cluster) : marks.inRound(cluster);
+  const Coordinates<kUsual> coordinates(out, start + found.offset);
   const uint2 sums = counts.receive(kClusterBlocks, thread / 32);
-  if (found.set) coordinates.write(out, sums.x + found.slot, sums.y);
   if (blockIdx.x + threadIdx.x == 0) *out.count = sums.y;
+  coordinates.writeIf(found.set, out, sums.x + found.slot, sums.y);
 #pragma unroll 1
-  for (uint32_t round = cluster + kClusters; round < kPerLane && !few; round += kClusters) {
+  for (uint32_t round = cluster + kClusters; round < kPerLane && !marks.few; round += kClusters) {
     found = marks.inRound(round);
-    if (found.set) Coordinates(out, start + found.offset).write(out, sums.x + found.slot, sums.y);
+    const Coordinates<kUsual> next(out, start + found.offset);
+    next.writeIf(found.set, out, sums.x + found.slot, sums.y);
   }
-  if (out.padded) clearUnused(out, sums.y);
+  if (!kUsual && out.padded) clearUnused(out, sums.y);
 #endif
 }
 
@@ -119,20 +135,23 @@ template <typename T>
 bool fitsOneLaunch(const NonZeroBits<T>& in) {
   const int64_t chunks = ceilDiv(in.end, in.kPerChunk);
   return chunks <= kMaxThreads || (chunks <= kClusterBlocks * kClusterThreads * kChunksPerThread &&
-                                   CUDART_VERSION >= 12010 && compiledFor90(small<T>));
+                                   CUDART_VERSION >= 12010 && compiledFor90(small<T, false>));
 }
 
 template <typename T>
 cudaError_t launchOne(const NonZeroBits<T>& in, const Output& out, cudaStream_t stream) {
   const int64_t chunks = ceilDiv(in.end, in.kPerChunk);
+  const bool usual = out.isUsual() && (sizeof(T) > 1 || in.significant == ~0u);
   if (chunks > kMaxThreads) {
     const uint32_t warps = ceilDiv(chunks, kClusterBlocks * kChunksPerThread * 32);
     const uint32_t clusters = std::min<uint32_t>(kClusters, kChunksPerThread * in.kPerChunk);
-    return launchClusters(small<T>, clusters, kClusterBlocks, warps * 32, stream, in, out);
+    const auto kernel = usual ? small<T, true> : small<T, false>;
+    return launchClusters(kernel, clusters, kClusterBlocks, warps * 32, stream, in, out);
   }
   // Enough for each to read a chunk and, within reason, to write an index.
   const uint32_t threads = ceilDiv(std::max(chunks, std::clamp<int64_t>(in.end, 1, 256)), 32) * 32;
-  tiny<<<std::max<int64_t>(ceilDiv(in.end, threads), 1), threads, 0, stream>>>(in, out);
+  const auto kernel = usual ? tiny<T, true> : tiny<T, false>;
+  kernel<<<std::max<int64_t>(ceilDiv(in.end, threads), 1), threads, 0, stream>>>(in, out);
   return cudaGetLastError();
 }
 

@@ -79,31 +79,32 @@ __global__ void __launch_bounds__(kRowThreads)
   const Index firstRow = Index{blockIdx.x} * rows, start = firstRow * length;
   const uint32_t size = min(tensors.elements - start, Index{rows * length});
   const T fill = tensors.value();
-  bool reads = false;
-#pragma unroll 1
-  for (uint32_t row = threadIdx.x; row < rows; row += blockDim.x) {
-    rowStarts[row] = row * length < size ? layout.rowStart(firstRow + row) : kFill<Index>;
-    reads |= rowStarts[row] != kFill<Index>;
-  }
-  const uint32_t row = layout.rowLength.divide(threadIdx.x);
-  const Index column = layout.column(layout.rowMap(), threadIdx.x - row * length);
   // The tile lies in its chunks as it will in the output's.
   const uint32_t lead = (start + tensors.lead) % kPerChunk;
   T* tile = reinterpret_cast<T*>(tileChunks) + lead;
 
-  if (!__syncthreads_or(reads)) {
+  if (layout.inFilledSlice(firstRow, firstRow + rows - 1)) {
 #pragma unroll 1
     for (uint32_t i = threadIdx.x; i * kPerChunk < lead + size; i += blockDim.x) {
       tileChunks[i] = repeated(fill);
     }
-  } else if (row < passRows) {
-    T values[kCount];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      values[i] = tensors.read(rowStarts[i * passRows + row], column, fill);
+  } else {
+#pragma unroll 1
+    for (uint32_t row = threadIdx.x; row < rows; row += blockDim.x) {
+      rowStarts[row] = row * length < size ? layout.rowStart(firstRow + row) : kFill<Index>;
     }
+    const uint32_t row = layout.rowLength.divide(threadIdx.x);
+    const Index column = layout.column(layout.rowMap(), threadIdx.x - row * length);
+    __syncthreads();
+    if (row < passRows) {
+      T values[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) tile[i * passRows * length + threadIdx.x] = values[i];
+      for (int i = 0; i < kCount; ++i) {
+        values[i] = tensors.read(rowStarts[i * passRows + row], column, fill);
+      }
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) tile[i * passRows * length + threadIdx.x] = values[i];
+    }
   }
   __syncthreads();
 

@@ -117,6 +117,9 @@ class PadLayout {
       stride *= merged.inputSize;
     }
     leadingStride_ = stride;
+    int64_t sliceRows = 1;
+    for (int a = 0; a + 1 < outerAxes_; ++a) sliceRows *= outer_[a].outputSize.value;
+    sliceRows_ = Divisor<Index>(sliceRows);
   }
 
   PlainAxes plainAxes() const {
@@ -149,6 +152,16 @@ class PadLayout {
       row = above;
     }
     return filled ? kFill<Index> : start + row * leadingStride_;
+  }
+
+  // Whether these rows lie in one slice of the first padded axis, and that slice is fill.
+  __device__ bool inFilledSlice(Index firstRow, Index lastRow) const {
+    if (mode_ != PadMode::Constant || outerAxes_ == 0) return false;
+    const Index slice = sliceRows_.divide(firstRow);
+    if (slice != sliceRows_.divide(lastRow)) return false;
+    const Axis& axis = outer_[outerAxes_ - 1];
+    const Index position = slice - axis.outputSize.divide(slice) * axis.outputSize.value;
+    return mapOf(axis).source(position) == kFill<Index>;
   }
 
   __device__ AxisMap<Index> rowMap() const { return mapOf(row_); }
@@ -213,7 +226,7 @@ class PadLayout {
     return {mode_, Signed(axis.map.inputSize), Signed(axis.outputSize.value), amount};
   }
 
-  Divisor<Index> inner_;
+  Divisor<Index> inner_, sliceRows_;
   Index leadingStride_;
   int outerAxes_ = 0;
   PadMode mode_;

@@ -38,17 +38,18 @@ struct Pad {
     return element;
   }
 
+  template <bool kFills>
   __device__ T read(uint32_t element) const {
     uint32_t at[Axes], offset = locate(element, at);
     bool inside = true;
 #pragma unroll
     for (int a = Axes - 1; a >= 0; --a) {
       const uint32_t size = axes[a].inputSize;
-      const auto fold = Fold<uint32_t>(slope, 0, size - 1);
       inside &= at[a] < size;
-      offset = offset * size + (at[a] < size ? at[a] : fold.once(at[a]));
+      if (!kFills && at[a] >= size) at[a] = Fold<uint32_t>(slope, 0, size - 1).once(at[a]);
+      offset = offset * size + at[a];
     }
-    return element < elements && (inside || slope != kFillSlope) ? __ldg(input + offset) : fill;
+    return element < elements && (inside || !kFills) ? __ldg(input + offset) : fill;
   }
 };
 
@@ -56,8 +57,13 @@ template <typename T, int Axes, int PerThread>
 __global__ void __launch_bounds__(kThreads) byElements(const Pad<T, Axes> pad) {
   const uint32_t first = blockIdx.x * (kThreads * PerThread) + threadIdx.x;
   T values[PerThread];
+  if (pad.slope == kFillSlope) {
 #pragma unroll
-  for (int i = 0; i < PerThread; ++i) values[i] = pad.read(first + i * kThreads);
+    for (int i = 0; i < PerThread; ++i) values[i] = pad.template read<true>(first + i * kThreads);
+  } else {
+#pragma unroll
+    for (int i = 0; i < PerThread; ++i) values[i] = pad.template read<false>(first + i * kThreads);
+  }
 #pragma unroll
   for (int i = 0; i < PerThread; ++i) {
     if (first + i * kThreads < pad.elements) pad.output[first + i * kThreads] = values[i];
@@ -107,7 +113,9 @@ template <typename T, int Axes = 1>
 bool launch(const PadProblem& problem, const PlainAxes& plain, int64_t outputs,
             int64_t mostElements, cudaStream_t stream) {
   if constexpr (Axes < kMaxAxes) {
-    if (plain.count > Axes) return launch<T, Axes + 1>(problem, plain, outputs, mostElements, stream);
+    if (plain.count > Axes) {
+      return launch<T, Axes + 1>(problem, plain, outputs, mostElements, stream);
+    }
   }
   if (plain.count != Axes || problem.value) return false;
   const bool constant = problem.mode == PadMode::Constant;

@@ -231,9 +231,10 @@ Shortlisting SuppressingOp::shortlisting() const {
 GroupedNms SuppressingOp::nms() const {
   GroupedNms settings = plainNms;
   bool const ordered = nmsGroups == "ordered_offsets";
-  settings.grouping = ordered ? Grouping::kOffsets
-                              : choose<Grouping>("nms_groups", nmsGroups,
-                                                 {"none", "offsets", "separate", "ordered_offsets"});
+  settings.grouping =
+      ordered ? Grouping::kOffsets
+              : choose<Grouping>("nms_groups", nmsGroups,
+                                 {"none", "offsets", "separate", "ordered_offsets"});
   settings.tiesByGroup = ordered || settings.grouping == Grouping::kSeparate;
   settings.groupsAreLevels = !hasClasses();
   return settings;

@@ -64,6 +64,16 @@ def test_sizes_at_the_kernels_boundaries(size, misalign):
     check(OrderedNonZero(), np.ones(size, np.bool_), misalign=misalign)
 
 
+@pytest.mark.parametrize("dtype", [np.bool_, np.float16, np.float32, np.int64])
+@pytest.mark.parametrize("shape", [(-1,), (-1, 97), (2, -1, 97)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_one_launch_over_stretches_of_every_density(dtype, shape, transposed):
+    rng = np.random.default_rng(0)
+    rows = 100 // np.dtype(dtype).itemsize
+    x = rng.random((rows, 970)) < rng.choice([0, 0.01, 0.1, 0.2, 1], (rows, 1))
+    check(OrderedNonZero(transposed), x.astype(dtype).reshape(shape), misalign=transposed)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_dense_stretches_among_empty_ones(transposed):
     rng = np.random.default_rng(0)

@@ -133,7 +133,7 @@ def test_amounts_around_one_copy_of_the_input(mode, begin, images):
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
 def test_short_rows_that_are_mostly_fill(dtype):
     x = noise(np.random.default_rng(0), (3, 1, 5001, 7), dtype)
-    check(DynamicPad((1, 3), (2, 1), (1, 3), value=5.0), x, 7, misalign=True)
+    check(DynamicPad((1, 2, 3), (2, 0, 1), (1, 4, 3), value=5.0), x, 7, misalign=True)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int64])

@@ -6,6 +6,10 @@ namespace onnx2trt_plugins {
 namespace {
 
 constexpr int kMostAnchorsInTile = 16;
+constexpr int kUsualAnchors = 32;
+
+template <bool kUsual>
+using MapDecoder = SizedDecoder<1, kUsual ? kUsualAnchors : kMaxBaseAnchors>;
 
 // A block's x axis runs over cells and its y axis over anchors. So do the grid's, then images.
 struct Tiling {
@@ -26,13 +30,19 @@ struct Tiling {
   }
 };
 
-struct Decoded {
-  Box box;
-  float score;
-};
+// Reads a tile of a map along its planes and writes it cell by cell, so both are coalesced.
+// Instructions bound it sooner than memory does, so the usual forms get kernels of their own.
+template <bool kUsual, bool kHalf = false, bool kScored = true>
+__global__ void __launch_bounds__(32 * kMostAnchorsInTile)
+    decodeTiles(const __grid_constant__ Tiling tiling,
+                const __grid_constant__ MapDecoder<kUsual> decoder) {
+  // Lines of odd length avoid bank conflicts.
+  constexpr int kRoom = 32 * (kMostAnchorsInTile + 1);
+  __shared__ Box tileBoxes[kRoom];
+  __shared__ float tileScores[kRoom];
+  const bool scored = kScored && tiling.scores;
+  const HeadForm form = kUsual ? decoder.form.template asUsual<kHalf>() : decoder.form;
 
-__device__ Decoded decodeOwn(const Tiling& tiling, const Decoder& decoder, const HeadForm& form,
-                             bool scored) {
   // Past the map's edge a thread repeats a site, which costs less than a branch.
   Site site = tiling.site(threadIdx.x, threadIdx.y);
   site.cell = min(site.cell, tiling.cells - 1);
@@ -40,46 +50,36 @@ __device__ Decoded decodeOwn(const Tiling& tiling, const Decoder& decoder, const
   site.row = min(site.row, decoder.rows - 1);
   float deltas[4];
   decoder.loadDeltas(form, site, 0, deltas);
-  const float score = scored ? decoder.rawScore(form, site, 0) : 0;
+  float score = scored ? decoder.rawScore(form, site, 0) : 0;
   const ImageInfo info = decoder.imageInfo(site.image);
-  const Box box = decodeBox(form, decoder.loadAnchor(form, site), deltas, info);
-  return {box, scored && !passesSizeTest(form, box, info) ? -INFINITY : score};
-}
 
-// Reads a tile of a map along its planes and writes it cell by cell, so both are coalesced.
-// Instructions bound it sooner than memory does, so the usual forms get kernels of their own.
-template <bool kUsual, bool kHalf = false, bool kScored = true>
-__global__ void __launch_bounds__(32 * kMostAnchorsInTile)
-    decodeTiles(const __grid_constant__ Tiling tiling, const __grid_constant__ Decoder decoder) {
-  // Lines of odd length avoid bank conflicts.
-  constexpr int kRoom = 32 * (kMostAnchorsInTile + 1);
-  __shared__ Box tileBoxes[kRoom];
-  __shared__ float tileScores[kRoom];
-  const unsigned line = blockDim.y | 1;
-  const bool scored = kScored && tiling.scores;
-  Decoded own =
-      decodeOwn(tiling, decoder, kUsual ? decoder.form.asUsual<kHalf>() : decoder.form, scored);
+  // While the loads are in flight: the place that this thread writes.
+  const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x, line = blockDim.y | 1;
+  const unsigned x = tiling.transposes ? tiling.tileAnchors.divide(thread) : threadIdx.x;
+  const unsigned y = tiling.transposes ? thread - x * blockDim.y : threadIdx.y;
+  const Site target = tiling.site(x, y);
+  const size_t at = target.image * decoder.rows + target.row;
+  const Box anchor = decoder.loadAnchor(form, site);
+  // Else the output's address would be translated only once the result is ready.
+  if (thread == 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(tiling.boxes + 4 * at));
+  // This branch also keeps the compiler from moving the above behind the wait for the loads.
+  if (!tiling.transposes && !tiling.holds(target)) return;
 
-  unsigned x = threadIdx.x, y = threadIdx.y;
+  Box box = decodeBox(form, anchor, deltas, info);
+  if (scored && !passesSizeTest(form, box, info)) score = -INFINITY;
   if (tiling.transposes) {
-    tileBoxes[x * line + y] = own.box;
-    if (scored) tileScores[x * line + y] = own.score;
+    tileBoxes[threadIdx.x * line + threadIdx.y] = box;
+    if (scored) tileScores[threadIdx.x * line + threadIdx.y] = score;
     __syncthreads();
-    const unsigned thread = y * blockDim.x + x;
-    x = tiling.tileAnchors.divide(thread);
-    y = thread - x * blockDim.y;
-    own.box = tileBoxes[x * line + y];
-    if (scored) own.score = tileScores[x * line + y];
+    box = tileBoxes[x * line + y];
+    if (scored) score = tileScores[x * line + y];
   }
-  const Site site = tiling.site(x, y);
-  if (!tiling.holds(site)) return;
-  const size_t at = site.image * decoder.rows + site.row;
-  storeBox(tiling.boxes, at, own.box);
-  if (scored) tiling.scores[at] = own.score;
+  if (!tiling.holds(target)) return;
+  storeBox(tiling.boxes, at, box);
+  if (scored) tiling.scores[at] = score;
 }
 
-auto kernelFor(const HeadForm& form, bool scored) {
-  if (!form.isUsual()) return decodeTiles<false>;
+auto usualKernel(const HeadForm& form, bool scored) {
   if (form.half) return scored ? decodeTiles<true, true, true> : decodeTiles<true, true, false>;
   return scored ? decodeTiles<true, false, true> : decodeTiles<true, false, false>;
 }
@@ -106,13 +106,19 @@ void decodeAnchors(const Head& head, float* boxes, float* scores, cudaStream_t s
                 0,
                 Divisor<uint32_t>(tileAnchors),
                 cellFirst && tileAnchors > 1};
-  const Decoder decoder(head);
-  const auto kernel = kernelFor(decoder.form, scores);
-  for (int64_t first = 0; first < head.images; first += kGridLimit) {
-    const dim3 grid(ceilDiv(cells, block.x), anchorTiles,
-                    std::min(head.images - first, kGridLimit));
-    tiling.firstImage = first;
-    kernel<<<grid, block, 0, stream>>>(tiling, decoder);
+  const auto launch = [&](auto kernel, const auto& decoder) {
+    for (int64_t first = 0; first < head.images; first += kGridLimit) {
+      const dim3 grid(ceilDiv(cells, block.x), anchorTiles,
+                      std::min(head.images - first, kGridLimit));
+      tiling.firstImage = first;
+      kernel<<<grid, block, 0, stream>>>(tiling, decoder);
+    }
+  };
+  const MapDecoder<false> general(head);
+  if (general.form.isUsual() && anchors <= kUsualAnchors) {
+    launch(usualKernel(general.form, scores), MapDecoder<true>(head));
+  } else {
+    launch(decodeTiles<false>, general);
   }
 }
 

@@ -16,20 +16,33 @@ __device__ inline float oneIf(bool condition) { return __uint_as_float(condition
 
 // Unlike fminf and fmaxf, this lets NaN through.
 __device__ inline float clamped(float value, float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1; min.NaN.f32 %0, %0, %2;" : "+f"(value) : "f"(low), "f"(high));
+  return value;
+#else
   value = value < low ? low : value;
   return value > high ? high : value;
+#endif
 }
 
+// An anchor along one axis.
+struct Span {
+  float center, size;
+};
+
 // A centre-and-size anchor has those two in `anchor`.
-__device__ inline Interval decodeAxis(const Decoding& how, Interval anchor, float first,
-                                      float second) {
+__device__ inline Span spanOf(const Decoding& how, Interval anchor) {
+  const float size = (anchor.to - anchor.from) + oneIf(how.anchorPlusOne);
+  const float middle = __fmul_rn(anchor.from + anchor.to, 0.5f);
+  const float center =
+      how.anchorFormat == AnchorFormat::kMidpoint ? middle : anchor.from + __fmul_rn(size, 0.5f);
+  const bool given = how.anchorFormat == AnchorFormat::kCenterSize;
+  return {given ? anchor.from : center, given ? anchor.to : size};
+}
+
+__device__ inline Interval decodeAxis(const Decoding& how, Span anchor, float first, float second) {
   if (how.coding == Coding::kNone) return {first, second};
-  float center = anchor.from, size = anchor.to;
-  if (how.anchorFormat != AnchorFormat::kCenterSize) {
-    size = (anchor.to - anchor.from) + oneIf(how.anchorPlusOne);
-    center = how.anchorFormat == AnchorFormat::kMidpoint ? __fmul_rn(anchor.from + anchor.to, 0.5f)
-                                                         : anchor.from + __fmul_rn(size, 0.5f);
-  }
+  auto [center, size] = anchor;
   if (how.coding == Coding::kDistances)
     return {center - __fmul_rn(first, size), center + __fmul_rn(second, size)};
   center += __fmul_rn(first, size);
@@ -55,16 +68,16 @@ __device__ inline Interval clipAxis(const Decoding& how, Interval side, float ex
 
 __device__ inline Box decodeBox(const Decoding& how, Box anchor, float (&deltas)[4],
                                 const ImageInfo& image) {
+  const Span across = spanOf(how, {anchor.x1, anchor.x2});
+  const Span down = spanOf(how, {anchor.y1, anchor.y2});
   if (how.weighted) {
 #pragma unroll
     for (int k = 0; k < 4; ++k) deltas[k] = quotient(deltas[k], how.weights[k]);
   }
 #pragma unroll
   for (int k = 0; k < 4; ++k) deltas[k] = __fmul_rn(deltas[k], how.stds[k]) + how.means[k];
-  const Interval x =
-      clipAxis(how, decodeAxis(how, {anchor.x1, anchor.x2}, deltas[0], deltas[2]), image.width);
-  const Interval y =
-      clipAxis(how, decodeAxis(how, {anchor.y1, anchor.y2}, deltas[1], deltas[3]), image.height);
+  const Interval x = clipAxis(how, decodeAxis(how, across, deltas[0], deltas[2]), image.width);
+  const Interval y = clipAxis(how, decodeAxis(how, down, deltas[1], deltas[3]), image.height);
   return {x.from, y.from, x.to, y.to};
 }
 

@@ -51,10 +51,11 @@ struct HeadForm : Decoding {
   }
 };
 
-// Kernels take it as a __grid_constant__ parameter.
-class Decoder {
+// Kernels take it as a __grid_constant__ parameter. From 2 KB of those on, a launch takes longer.
+template <int Levels, int BaseAnchors>
+class SizedDecoder {
  public:
-  explicit Decoder(const Head& head)
+  explicit SizedDecoder(const Head& head)
       : classes(std::max<int64_t>(head.classes, 1)),
         background(head.background),
         rows(head.rows()),
@@ -186,8 +187,10 @@ class Decoder {
   SharedInputs shared_;
   unsigned deltaGroups_;
   int levelCount_;
-  DeviceLevel levels_[kMaxLevels] = {};
-  Box baseAnchors_[kMaxBaseAnchors] = {};
+  DeviceLevel levels_[Levels] = {};
+  Box baseAnchors_[BaseAnchors] = {};
 };
+
+using Decoder = SizedDecoder<kMaxLevels, kMaxBaseAnchors>;
 
 }  // namespace onnx2trt_plugins
