@@ -1,4 +1,4 @@
-"""GPU time by CUDA events: the median of several runs, each after the L2 cache is flushed."""
+"""GPU time by CUDA events: medians of several runs, each after the L2 cache is flushed."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from onnx2trt_plugins.compare.host import binding, cuda
 Enqueue = Callable[[int], object]
 """Launches work on the stream with this handle."""
 
-# Runs are queued a few at a time. Behind a queue of more than eight, an H200 takes 1 µs longer
-# from event to event, which would favour work that is slow to launch.
-_RUNS_A_ROUND = 5
-_MAX_ROUNDS = 15
+_MIN_RUNS, _MAX_RUNS = 5, 51
 _BUDGET_US = 20_000
+# Successive medians of the same work differ by up to 0.6 µs, which matters for short work.
+_ROUNDS = 4
+_HEAD_START = 16
 _COPY_BYTES = 1 << 30
 
 
@@ -27,14 +27,14 @@ class Stopwatch:
         self.stream = stream
         self._zeros = cuda.Buffer(max(4 * cuda.l2_cache_bytes(), 256 << 20))
         cuda.fill(self._zeros.address, 0, self._zeros.size, stream)
-        self._events = [(cuda.Event(), cuda.Event()) for _ in range(_RUNS_A_ROUND)]
+        self._events = [(cuda.Event(), cuda.Event()) for _ in range(_MAX_RUNS)]
 
     def time(self, enqueue: Enqueue) -> float:
         enqueue(self.stream)
-        times = self._round(enqueue)
-        while sum(times) < _BUDGET_US and len(times) < _MAX_ROUNDS * _RUNS_A_ROUND:
-            times += self._round(enqueue)
-        return statistics.median(times)
+        runs = round(_BUDGET_US / self._median(enqueue, 1))
+        rounds = _ROUNDS if runs >= _ROUNDS * _MAX_RUNS else 1
+        runs = min(max(runs, _MIN_RUNS), _MAX_RUNS)
+        return statistics.mean(self._median(enqueue, runs) for _ in range(rounds))
 
     def time_graph(self, enqueue: Enqueue) -> float:
         """The time of the same work, replayed from a CUDA graph."""
@@ -54,14 +54,18 @@ class Stopwatch:
         cuda.fill(source.address, 0xA7, size, self.stream)
         return 2 * size / self.time(functools.partial(cuda.copy, int(target), int(source), size))
 
-    def _round(self, enqueue: Enqueue) -> list[float]:
-        self._flush()  # a head start, so that the GPU does not wait for this loop
-        for start, end in self._events:
+    def _median(self, enqueue: Enqueue, runs: int) -> float:
+        events = self._events[:runs]
+        # A run takes about 1 µs less while few are queued, which would favour work that is slow to
+        # launch. With a head start, the queue is long for all.
+        for _ in range(min(runs, _HEAD_START)):
+            self._flush()
+        for start, end in events:
             self._flush()
             start.record(self.stream)
             enqueue(self.stream)
             end.record(self.stream)
-        return [end.microseconds_since(start) for start, end in self._events]
+        return statistics.median(end.microseconds_since(start) for start, end in events)
 
     def _flush(self) -> None:
         """By reading: writing would leave dirty lines, which the timed work pays to write back."""
