@@ -114,6 +114,26 @@ def test_a_change_below_the_rounding_of_half_is_still_declined(change):
     assert any(f.action == "declined" and f.op == "RegionProposals" for f in findings)
 
 
+class RoundedAnchors(Writer):
+    """A table too large to fold, which the graph itself rounds."""
+
+    def anchors(self, level, deltas):
+        b = self.b
+        grid = b.facts[super().anchors(level, deltas)].value
+        return b.Cast(b.Cast(grid + np.float32(0.3), to=np.float16), to=np.float32)
+
+
+def test_anchors_that_are_rounded_to_half_stay_rounded():
+    style = replace(STYLES["detectron2"], dynamic=False, levels=1, decode_first=False)
+    original = RoundedAnchors(style).model()
+    result, _ = rewritten(original, *RULES, profiles=profiles(style))
+    assert "RegionProposals" in ops(result)
+    inputs = feeds(style, 0)
+    np.testing.assert_allclose(
+        in_reference(result, inputs)[0], in_reference(original, inputs)[0], 0, 1e-4
+    )
+
+
 class RoundedScores(Writer):
     """Box maths in fp32, ranked by scores that tie in fp16."""
 

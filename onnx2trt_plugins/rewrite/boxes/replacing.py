@@ -15,7 +15,7 @@ from onnx2trt_plugins.rewrite.boxes.boundary import MEASURES, describe
 from onnx2trt_plugins.rewrite.boxes.counts import nodes_of
 from onnx2trt_plugins.rewrite.boxes.probes import Probes
 from onnx2trt_plugins.rewrite.boxes.trace import Trace
-from onnx2trt_plugins.rewrite.boxes.widening import widen
+from onnx2trt_plugins.rewrite.boxes.widening import keep_rounded_constants, widen
 from onnx2trt_plugins.rewrite.context import Edit
 from onnx2trt_plugins.rewrite.proof import prove
 
@@ -34,7 +34,9 @@ def replace_stage(
     account(trace, nodes, old, probes.stage.blocks)
     original, candidate = (edit.cut([*roots, *measured], ends) for ends in (old, new))
     nan_order.settle(original, nodes, trace.facts)
+    cut, _ = g.upstream(old, lambda t: t.name in names)
     for model in (original, candidate):
+        keep_rounded_constants(model.graph, cut, trace.facts)
         widen(model.graph)
     proved = prove(original, candidate, probes.cases(samples, measured), probes.compare)
     edit.commit(old, new, cases=proved)

@@ -6,13 +6,32 @@ says whether two sides compute the same; with the rounding gone, the proof is as
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 import onnx
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
+
+from onnx2trt_plugins.model.facts import Facts, Source
+from onnx2trt_plugins.model.graph import Node
 
 
 def widened(dtype: np.dtype | None) -> np.dtype | None:
     return np.dtype(np.float32) if dtype == np.float16 else dtype
+
+
+def keep_rounded_constants(graph: onnx.GraphProto, nodes: Iterable[Node], facts: Facts) -> None:
+    """What these nodes compute in fp16 from constants alone was read with its rounding."""
+    made = {
+        node.outputs[0].name: facts[node.outputs[0]] for node in nodes if len(node.outputs) == 1
+    }
+    for node in graph.node:
+        fact = made.get(node.output[0])
+        if fact is None or fact.source != Source.CONSTANT or fact.dtype != np.float16:
+            continue
+        if fact.value is not None:
+            value = numpy_helper.from_array(fact.value)
+            node.CopyFrom(helper.make_node("Constant", [], node.output, value=value))
 
 
 def widen(graph: onnx.GraphProto) -> None:
