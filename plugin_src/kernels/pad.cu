@@ -27,7 +27,7 @@ struct Tensors {
   T* output;
   const T* valueOnDevice;
   T valueOnHost;
-  Index elements, inputElements;
+  Index elements;
   Index lead;                   // elements from the 16-byte boundary before the output to its start
   Index firstSafe, safeStarts;  // input offsets whose unaligned chunk is read without overrun
 
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kThreads)
   const Index element = blockIdx.x * kThreads + threadIdx.x, row = layout.rowLength.divide(element);
   if (element >= tensors.elements) return;
   // So that the trip for the input need not wait for the one for the amounts.
-  if (layout.readsAmounts() && element < tensors.inputElements) {
+  if (layout.readsAmounts() && tensors.isSafe(element)) {
     asm volatile("prefetch.global.L1 [%0];" ::"l"(tensors.input + element));
   }
   const T fill = tensors.value();
@@ -201,7 +201,6 @@ Tensors<T, Index> describeTensors(const PadProblem& problem, int64_t inputs, int
           static_cast<const T*>(problem.value),
           static_cast<T>(problem.valueBits),
           static_cast<Index>(outputs),
-          static_cast<Index>(inputs),
           static_cast<Index>(misalignment(problem.output) / sizeof(T)),
           static_cast<Index>(firstSafe),
           static_cast<Index>(std::max<int64_t>(endSafe - firstSafe - kPerChunk + 1, 0))};

@@ -15,25 +15,10 @@ constexpr Index kFill = ~Index{0};
 
 constexpr int64_t kFewElements = 1 << 18;  // about as many as a large GPU has threads
 
-__host__ __device__ inline int slopeOf(PadMode mode) {
-  return mode == PadMode::Wrap ? 1 : mode == PadMode::Reflect ? -1 : 0;
+// A single position reflects to itself, as an edge does.
+__host__ __device__ inline int slopeOf(PadMode mode, bool several = true) {
+  return mode == PadMode::Wrap ? 1 : mode == PadMode::Reflect && several ? -1 : 0;
 }
-
-// Takes a position outside the input one copy of it closer to those from `first` to `last`.
-template <typename Index>
-struct Fold {
-  using Signed = std::make_signed_t<Index>;
-
-  Signed slope, below, above;
-
-  Fold() = default;
-  __host__ __device__ Fold(Signed slope, Index first, Index last)
-      : slope(slope),
-        below(slope > 0 ? last - first + 1 : first * (1 - slope)),
-        above(slope > 0 ? first - last - 1 : last * (1 - slope)) {}
-
-  __device__ Index once(Index at) const { return (Signed(at) < 0 ? below : above) + slope * at; }
-};
 
 // Maps output positions to input positions along one axis.
 template <typename Index>
@@ -42,7 +27,8 @@ struct AxisMap {
 
   Signed begin, first;  // the amount before; the first input position that is not cropped
   Index inputSize, kept;
-  Fold<Index> folding;
+  // A position p outside the input folds back to (p < 0 ? below : above) + slope * p.
+  Signed below, above, slope;
 
   AxisMap() = default;
   __host__ __device__ AxisMap(PadMode mode, Signed input, Signed output, int64_t amount) {
@@ -52,7 +38,22 @@ struct AxisMap {
     const Signed last = (output - begin < input ? output - begin : input) - 1;
     inputSize = input;
     kept = mode == PadMode::Constant || last < first ? 0 : last - first + 1;
-    folding = Fold<Index>(mode == PadMode::Reflect && kept <= 1 ? 0 : slopeOf(mode), first, last);
+    setFolding(slopeOf(mode, kept > 1), last);
+  }
+
+  // An axis that is not cropped. Only `foldOnce` may be called.
+  __device__ AxisMap(Signed direction, Signed input) : first(0), kept(input) {
+    setFolding(direction, input - 1);
+  }
+
+  __host__ __device__ void setFolding(Signed direction, Signed last) {
+    slope = direction;
+    below = slope > 0 ? kept : Index(first) * (1 - slope);
+    above = slope > 0 ? -kept : Index(last) * (1 - slope);
+  }
+
+  __device__ Index foldOnce(Index at) const {
+    return (Signed(at) < 0 ? below : above) + slope * at;
   }
 
   __device__ Index source(Index position) const {
@@ -61,11 +62,11 @@ struct AxisMap {
   }
 
   __device__ Index fold(Index at) const {
-    const Index once = folding.once(at);
+    const Index once = foldOnce(at);
     if (once - first < kept) return once;
-    const Index period = folding.slope > 0 ? kept : 2 * (kept - 1);
+    const Index period = slope > 0 ? kept : 2 * (kept - 1);
     const Index phase = remainder(Signed(at) < 0 ? first - at : at - first, period);
-    if (folding.slope > 0) return first + (Signed(at) < 0 && phase != 0 ? period - phase : phase);
+    if (slope > 0) return first + (Signed(at) < 0 && phase != 0 ? period - phase : phase);
     return first + min(phase, period - phase);
   }
 
@@ -181,10 +182,10 @@ class PadLayout {
     const Index at = column - map.begin * inner, interior = map.inputSize * inner;
     if (at < interior) return {at, min(interior - at, toRowEnd)};
     if (map.kept == 0) return {kFill<Index>, min(Index{0} - at, toRowEnd)};
-    if (inner < wanted && map.folding.slope <= 0) return {0, 0};
+    if (inner < wanted && map.slope <= 0) return {0, 0};
     const Index slice = inner_.divide(column), within = column - slice * inner;
     const Index from = map.fold(slice - map.begin);
-    const Index slices = map.folding.slope > 0 ? map.first + map.kept - from : 1;
+    const Index slices = map.slope > 0 ? map.first + map.kept - from : 1;
     return {from * inner + within, min(slices * inner - within, toRowEnd)};
   }
 
@@ -226,12 +227,13 @@ class PadLayout {
     return {mode_, Signed(axis.map.inputSize), Signed(axis.outputSize.value), amount};
   }
 
-  Divisor<Index> inner_, sliceRows_;
+  Divisor<Index> inner_;
   Index leadingStride_;
   int outerAxes_ = 0;
   PadMode mode_;
   const int64_t* begins_;
   Axis row_, outer_[7];
+  Divisor<Index> sliceRows_;
 };
 
 }  // namespace onnx2trt_plugins

@@ -46,7 +46,7 @@ struct Pad {
     for (int a = Axes - 1; a >= 0; --a) {
       const uint32_t size = axes[a].inputSize;
       inside &= at[a] < size;
-      if (!kFills && at[a] >= size) at[a] = Fold<uint32_t>(slope, 0, size - 1).once(at[a]);
+      if (!kFills && at[a] >= size) at[a] = AxisMap<uint32_t>(slope, size).foldOnce(at[a]);
       offset = offset * size + at[a];
     }
     return element < elements && (inside || !kFills) ? __ldg(input + offset) : fill;

@@ -169,7 +169,7 @@ def test_outputs_of_more_than_2_to_the_31_elements(op):
         inputs, last = [masks, boxes, size], [masks[-1:], boxes[-1:], size]
     else:
         map_ = rng.random((1, 256, 60, 60)).astype(np.float16)
-        inputs, last = [boxes, map_], [boxes[-1:], map_]
+        inputs, last = [boxes, map_], [boxes[-3:], map_]  # fewer would take another kernel
     call = host.Plugin(host.DefinedNode.of_op(op, inputs).node).prepare(inputs)
     buffers = [host.cuda.Buffer(x.nbytes) for x in (*inputs[:2], *call.outputs)]
     for buffer, x in zip(buffers, inputs[:2], strict=False):
