@@ -15,8 +15,11 @@ class ClusterMailbox {
 #if __CUDA_ARCH__ >= 900
   __device__ void open(uint32_t blocks) {
     if (threadIdx.x == 0) {
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(address(&barrier_)) : "memory");
+    }
+    __syncwarp();  // the compiler may give the line above to the whole warp
+    if (threadIdx.x == 0) {
       asm volatile(
-          "mbarrier.init.shared::cta.b64 [%0], 1;"
           "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
           "fence.mbarrier_init.release.cluster;" ::"r"(address(&barrier_)),
           "r"(warps(blocks) * 4)
