@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.rewrite.graphs import normal, parse, rewrite
+from tests.rewrite.graphs import normal, parse, profile, rewrite
 
 FILL = """f (float[N, 4] x, float[N] key) => (float[N, 4] y) {{
     mask = Less({masked}, zero)
@@ -31,6 +31,15 @@ def test_one_value_under_a_mask_needs_no_size_tensor(masked, new, form, restated
     done = rewrite(parse(FILL.format(masked=masked, new=new, form=form), zero=0.0))
     assert (done.ops["Where"] == 1 and not done.size_tensors) == restated
     done.agrees(x=normal(9, 4), key=normal(9, seed=1))
+
+
+@pytest.mark.parametrize("rows", ["M", "?"])
+@pytest.mark.parametrize("ranges", [{}, {"x": ((1, 4), (9, 4)), "key": ((1,), (9,))}])
+def test_a_mask_whose_length_is_its_own_may_be_shorter(rows, ranges):
+    text = FILL.format(masked="key", new=SEVENS, form="").replace("[N] key", f"[{rows}] key")
+    done = rewrite(parse(text, zero=0.0), profiles=profile(**ranges) if ranges else [])
+    for length in (1, 3):
+        done.agrees(x=normal(9, 4), key=-np.ones(length, np.float32))
 
 
 @pytest.mark.parametrize(("axis", "columns"), [(1, 1), (0, 2)])

@@ -10,6 +10,7 @@ from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.evaluate import fill_value
 from onnx2trt_plugins.model.facts import Facts
 from onnx2trt_plugins.model.graph import Node, Tensor
+from onnx2trt_plugins.model.profiles import shapes_apart
 from onnx2trt_plugins.rewrite.context import Context, Edit
 from onnx2trt_plugins.rewrite.normalize import normalize
 
@@ -41,13 +42,15 @@ def _mask_of(edit: Edit, node: Node) -> Tensor | None:
 
 
 def _same_rows(edit: Edit, first: Tensor, second: Tensor) -> bool:
-    """Whether the leading axes agree. Sizes that follow from shapes are compared at the samples."""
+    """Whether the leading axes agree. Sizes that follow from shapes are compared at the samples,
+    and with the inputs' sizes apart: samples give unrelated inputs equal sizes."""
 
     def agree(facts: Facts) -> bool:
         shape = facts[first].shape or ()
         return bool(shape) and shape == (facts[second].shape or ())[: len(shape)]
 
-    return agree(edit.facts) or all(map(agree, edit.ctx.samples))
+    apart = Facts(edit.model, shapes_apart(edit.model.graph.inputs))
+    return agree(edit.facts) or all(map(agree, [*edit.ctx.samples, apart]))
 
 
 def _masked_fill(edit: Edit, node: Node) -> None:
