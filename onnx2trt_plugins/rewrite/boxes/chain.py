@@ -177,12 +177,9 @@ def read_selection(stage: Stage, steps: Sequence[Step], order: Sequence[int]) ->
     merged_n = merged.cap if merged else math.inf
     # Sorting all of a list changes nothing, except in the order of logits with equal sigmoids.
     unlimited = INT32_MAX if rank_logits else 0
+    all_of_a_level = INT32_MAX if any(lower) else unlimited * bool(own)
     return {
-        "pre_n": int(pre_n)
-        if pre_n < math.inf
-        else INT32_MAX
-        if any(lower)
-        else unlimited * bool(own),
+        "pre_n": int(pre_n) if pre_n < math.inf else all_of_a_level,
         "level_pre_n": lower if any(lower) else (),
         "merged_n": int(merged_n) if merged_n < math.inf else unlimited * bool(merged),
         "rank_logits": rank_logits,

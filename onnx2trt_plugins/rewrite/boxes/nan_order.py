@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx
@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.facts import Facts
 from onnx2trt_plugins.model.graph import Node
+from onnx2trt_plugins.model.upgrade import graphs
 
 
 def settle(model: onnx.ModelProto, nodes: Sequence[Node], facts: Facts) -> None:
@@ -18,7 +19,7 @@ def settle(model: onnx.ModelProto, nodes: Sequence[Node], facts: Facts) -> None:
     the largest coordinate. Results without NaN stay as they are.
     """
     open_nodes = {n.outputs[-1].name: facts[n.inputs[0]].dtype for n in nodes if _is_open(n, facts)}
-    for graph in _graphs(model.graph):
+    for graph in reversed(list(graphs(model.graph))):  # inner ones before their nodes move
         for index, node in reversed(list(enumerate(graph.node))):
             if node.output[-1] in open_nodes:
                 for added in reversed(_settled(node, open_nodes[node.output[-1]])):
@@ -33,13 +34,6 @@ def _is_open(node: Node, facts: Facts) -> bool:
         return g.optional_input(node, 4) is None  # a threshold drops NaN
     is_float = np.issubdtype(facts[node.inputs[0]].dtype, np.floating)
     return is_float and (node.op != "ReduceMax" or facts[node.outputs[0]].size == 1)
-
-
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    for node in graph.node:
-        for attribute in node.attribute if node.op_type == "If" else ():
-            yield from _graphs(attribute.g)
-    yield graph
 
 
 def _settled(node: onnx.NodeProto, dtype: np.dtype | None) -> list[onnx.NodeProto]:
