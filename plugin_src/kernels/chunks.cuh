@@ -12,6 +12,19 @@ __host__ __device__ inline uint32_t misalignment(const void* pointer) {
   return reinterpret_cast<uintptr_t>(pointer) % kChunkBytes;
 }
 
+// Starts bringing `address` into the L2 cache.
+__device__ inline void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// A chunk that holds copies of `value`.
+template <typename T>
+__host__ __device__ uint4 repeated(T value) {
+  const uint64_t pattern = value * (~uint64_t{0} / T(~T{0}));
+  const uint32_t low = pattern, high = pattern >> 32;
+  return {low, high, low, high};
+}
+
 // 16 bytes from any address. Loading and realigning are apart so that several loads can be in
 // flight. It reads the whole of each aligned chunk that it touches: the caller keeps those in
 // bounds.

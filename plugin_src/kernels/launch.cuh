@@ -9,6 +9,13 @@ namespace onnx2trt_plugins {
 
 __host__ __device__ constexpr int64_t ceilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+inline int deviceAttribute(cudaDeviceAttr attribute) {
+  int device = 0, value = 0;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&value, attribute, device);
+  return value;
+}
+
 // Lets a kernel started with launchEarly begin, once every block of this one has got here.
 __device__ inline void releaseNextKernel() {
 #if __CUDA_ARCH__ >= 900

@@ -7,7 +7,7 @@
 #include "kernels/chunks.cuh"
 #include "kernels/launch.cuh"
 #include "kernels/pad_layout.cuh"
-#include "kernels/pad_plain.cuh"
+#include "kernels/pad_plain_launch.cuh"
 #include "kernels/warp.cuh"
 
 namespace onnx2trt_plugins {
@@ -48,19 +48,10 @@ __global__ void __launch_bounds__(kThreads)
   const Index element = blockIdx.x * kThreads + threadIdx.x, row = layout.rowLength.divide(element);
   if (element >= tensors.elements) return;
   // So that the trip for the input need not wait for the one for the amounts.
-  if (layout.readsAmounts() && tensors.isSafe(element)) {
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(tensors.input + element));
-  }
+  if (layout.readsAmounts() && tensors.isSafe(element)) prefetch(tensors.input + element);
   const T fill = tensors.value();
   const Index column = layout.column(layout.rowMap(), element - row * layout.rowLength.value);
   tensors.output[element] = tensors.read(layout.rowStart(row), column, fill);
-}
-
-template <typename T>
-__device__ uint4 repeated(T value) {
-  const uint64_t pattern = value * (~uint64_t{0} / T(~T{0}));
-  const uint32_t low = pattern, high = pattern >> 32;
-  return {low, high, low, high};
 }
 
 template <typename T, typename Index>
@@ -121,7 +112,8 @@ __global__ void __launch_bounds__(kRowThreads)
 
 // For long rows. A thread writes 16-byte chunks, most of which are one run of the input or all
 // fill. The few that cross an edge are listed, and the whole warp shares out their elements.
-template <typename T, typename Index>
+// With `kRepeats`, a chunk may also be copies of one element; that would slow the other modes.
+template <typename T, typename Index, bool kRepeats>
 __global__ void __launch_bounds__(kThreads)
     padChunks(Tensors<T, Index> tensors, const __grid_constant__ PadLayout<Index> layout) {
   constexpr uint32_t kPerChunk = kChunkBytes / sizeof(T), kWarpChunks = 32 * kChunksPerThread;
@@ -144,13 +136,21 @@ __global__ void __launch_bounds__(kThreads)
     const Index element = start + (i * 32 + lane) * kPerChunk;
     const Index row = layout.rowLength.divide(element);
     const Index from = __shfl_sync(kAllLanes, rowStart, row - firstRow);
-    const auto run = layout.run(map, element - row * layout.rowLength.value, kPerChunk);
+    const auto run =
+        layout.template run<kRepeats>(map, element - row * layout.rowLength.value, kPerChunk);
     const bool whole = element < tensors.elements && run.length >= kPerChunk;
     const bool filled = from == kFill<Index> || run.offset == kFill<Index>;
-    stored[i] = whole && (filled || tensors.isSafe(from + run.offset));
+    stored[i] = whole && (filled || run.repeats || tensors.isSafe(from + run.offset));
     chunks[i].low = repeated(fill);
     chunks[i].skip = 0;
-    if (stored[i] && !filled) chunks[i].load(tensors.input + (from + run.offset));
+    if (stored[i] && !filled) {
+      const T* source = tensors.input + (from + run.offset);
+      if (run.repeats) {
+        chunks[i].low = repeated(__ldg(source));
+      } else {
+        chunks[i].load(source);
+      }
+    }
     const bool edge = !stored[i] && element + tensors.lead < tensors.elements + tensors.lead;
     const uint32_t votes = __ballot_sync(kAllLanes, edge);
     if (edge) edgeLists[warp][edges + __popc(votes & lanesBelow())] = i * 32 + lane;
@@ -214,8 +214,9 @@ cudaError_t launchPad(const PadProblem& problem, int64_t inputs, int64_t outputs
   const int64_t length = layout.rowLength.value;
   const bool shortRows = length * sizeof(T) <= kShortRowBytes;
   if constexpr (sizeof(Index) == 4) {
-    const int64_t most = shortRows || sizeof(T) >= 4 ? kSomeElements : 2 * kFewElements;
-    if (plain_pad::launch<T>(problem, layout.plainAxes(), outputs, most, stream)) {
+    int64_t most = shortRows || sizeof(T) >= 4 ? kSomeElements : 2 * kFewElements;
+    if (problem.begins && problem.mode != PadMode::Constant) most = kFewElements;
+    if (plain_pad::launch<T>(problem, layout.plainAxes(), inputs, outputs, most, stream)) {
       return cudaGetLastError();
     }
     if (outputs <= kFewElements) {
@@ -231,7 +232,9 @@ cudaError_t launchPad(const PadProblem& problem, int64_t inputs, int64_t outputs
   }
   const int64_t bytes = (outputs + tensors.lead) * sizeof(T);
   const uint32_t blocks = ceilDiv(bytes, kThreads * kChunksPerThread * kChunkBytes);
-  padChunks<<<blocks, kThreads, 0, stream>>>(tensors, layout);
+  const auto kernel =
+      layout.repeatsElements() ? padChunks<T, Index, true> : padChunks<T, Index, false>;
+  kernel<<<blocks, kThreads, 0, stream>>>(tensors, layout);
   return cudaGetLastError();
 }
 

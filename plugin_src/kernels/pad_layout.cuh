@@ -79,10 +79,22 @@ struct PlainAxis {
   uint32_t begin, inputSize;
 };
 
+// Where an axis's `begin` is on the device, and the values for which the pad is plain.
+struct PlainBegin {
+  int32_t index = -1;
+  int32_t least = 0;
+  uint32_t choices = 1;
+
+  __host__ __device__ bool allows(int64_t amount) const {
+    return uint64_t(amount) - least < choices;
+  }
+};
+
 // From the last axis to the first that is padded; none if the pad is not plain (pad_plain.cuh).
 struct PlainAxes {
   int count = 0;
   PlainAxis of[9];
+  PlainBegin begins[9];
 };
 
 // The tensor as rows. A row is the last padded axis with all that follows it, so its interior is
@@ -93,6 +105,7 @@ class PadLayout {
   struct Run {
     Index offset;  // in the input row, or kFill
     Index length;  // at least this many elements are consecutive in the input, or all filled
+    bool repeats = false;  // they are all the one element at `offset`
   };
 
   Divisor<Index> rowLength;
@@ -126,16 +139,22 @@ class PadLayout {
   PlainAxes plainAxes() const {
     PlainAxes plain;
     const Index inner = inner_.value;
-    if (mode_ != PadMode::Constant && inner > 1) plain.of[plain.count++] = {inner_, 0, inner};
+    if (inner > 1 && (mode_ != PadMode::Constant || row_.beginIndex >= 0)) {
+      plain.of[plain.count++] = {inner_, 0, inner};
+    }
     for (int a = -1; a < outerAxes_; ++a) {
       const Axis& axis = a < 0 ? row_ : outer_[a];
-      if (!isPlain(axis)) return {};
+      const PlainBegin begin = plainBegin(axis);
+      if (begin.index < 0 ? !begin.allows(axis.map.begin) : begin.choices == 0) return {};
       const Index merged = plain.count == 0 ? inner : 1;  // a constant fills whole slices alike
+      if (begin.index >= 0) plain.begins[plain.count] = begin;
       plain.of[plain.count++] = {Divisor<Index>(axis.outputSize.value * merged),
                                  axis.map.begin * merged, axis.map.inputSize * merged};
     }
     return plain;
   }
+
+  bool repeatsElements() const { return mode_ == PadMode::Edge && inner_.value == 1; }
 
   __device__ bool readsAmounts() const { return begins_ != nullptr; }
 
@@ -177,11 +196,14 @@ class PadLayout {
   }
 
   // The run that starts at a column. One known to be under `wanted` long may be given as empty.
+  // `kRepeats` is what `repeatsElements` says.
+  template <bool kRepeats>
   __device__ Run run(const AxisMap<Index>& map, Index column, Index wanted) const {
     const Index inner = inner_.value, toRowEnd = rowLength.value - column;
     const Index at = column - map.begin * inner, interior = map.inputSize * inner;
     if (at < interior) return {at, min(interior - at, toRowEnd)};
     if (map.kept == 0) return {kFill<Index>, min(Index{0} - at, toRowEnd)};
+    if (kRepeats) return {map.foldOnce(at), min(Index{0} - at, toRowEnd), true};
     if (inner < wanted && map.slope <= 0) return {0, 0};
     const Index slice = inner_.divide(column), within = column - slice * inner;
     const Index from = map.fold(slice - map.begin);
@@ -203,13 +225,16 @@ class PadLayout {
     return axis.begin != 0 || axis.beginIndex >= 0 || axis.inputSize != axis.outputSize;
   }
 
-  bool isPlain(const Axis& axis) const {
-    if (axis.beginIndex >= 0) return false;
-    if (mode_ == PadMode::Constant) return true;
-    const Signed size = axis.map.inputSize, begin = axis.map.begin;
-    const Signed end = axis.outputSize.value - size - begin;
-    if (size == 0 || begin < 0 || end < 0) return false;
-    return mode_ == PadMode::Edge || std::max(begin, end) <= size - (mode_ == PadMode::Reflect);
+  PlainBegin plainBegin(const Axis& axis) const {
+    const int64_t input = axis.map.inputSize, output = axis.outputSize.value;
+    int64_t least = -input, most = output;
+    if (mode_ != PadMode::Constant) {
+      const int64_t reach = mode_ == PadMode::Edge ? output : input - (mode_ == PadMode::Reflect);
+      least = std::max<int64_t>(output - input - reach, 0);
+      most = input == 0 ? -1 : std::min(output - input, reach);
+    }
+    return {axis.beginIndex, static_cast<int32_t>(least),
+            static_cast<uint32_t>(std::max<int64_t>(most - least + 1, 0))};
   }
 
   Axis describe(const PadAxis& axis, int64_t stride) const {

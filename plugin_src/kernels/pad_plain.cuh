@@ -1,20 +1,14 @@
-// The usual Pad: its amounts and value are known on the host, and no amount reaches past one copy
-// of the input. Small and image-sized tensors end in a few µs, so the instructions and the lines
-// of parameters that come before the first load count, and these kernels have few of either.
+// The usual Pad: no amount reaches past one copy of the input. Small and image-sized tensors end in
+// a few µs, so the instructions and the lines of parameters that come before the first load count,
+// and these kernels have few of either.
 #pragma once
 
-#include <algorithm>
-
 #include "kernels/chunks.cuh"
-#include "kernels/launch.cuh"
 #include "kernels/pad_layout.cuh"
 
 namespace onnx2trt_plugins::plain_pad {
 
 constexpr int kThreads = 256;
-constexpr int kMaxAxes = 4;
-constexpr int kMaxChunkAxes = 2;
-constexpr int kMaxSteps = 3;
 constexpr int kFillSlope = 2;
 
 template <typename T, int Axes>
@@ -38,8 +32,9 @@ struct Pad {
     return element;
   }
 
+  // With `evictFirst`, the cache gives up the input before anything else.
   template <bool kFills>
-  __device__ T read(uint32_t element) const {
+  __device__ T read(uint32_t element, bool evictFirst = false) const {
     uint32_t at[Axes], offset = locate(element, at);
     bool inside = true;
 #pragma unroll
@@ -49,25 +44,30 @@ struct Pad {
       if (!kFills && at[a] >= size) at[a] = AxisMap<uint32_t>(slope, size).foldOnce(at[a]);
       offset = offset * size + at[a];
     }
-    return element < elements && (inside || !kFills) ? __ldg(input + offset) : fill;
+    const bool loaded = element < elements && (inside || !kFills);
+    return !loaded ? fill : evictFirst ? __ldcs(input + offset) : __ldg(input + offset);
+  }
+
+  template <int PerThread>
+  __device__ void write(uint32_t first) const {
+    T values[PerThread];
+    if (slope == kFillSlope) {
+#pragma unroll
+      for (int i = 0; i < PerThread; ++i) values[i] = read<true>(first + i * kThreads);
+    } else {
+#pragma unroll
+      for (int i = 0; i < PerThread; ++i) values[i] = read<false>(first + i * kThreads);
+    }
+#pragma unroll
+    for (int i = 0; i < PerThread; ++i) {
+      if (first + i * kThreads < elements) output[first + i * kThreads] = values[i];
+    }
   }
 };
 
 template <typename T, int Axes, int PerThread>
 __global__ void __launch_bounds__(kThreads) byElements(const Pad<T, Axes> pad) {
-  const uint32_t first = blockIdx.x * (kThreads * PerThread) + threadIdx.x;
-  T values[PerThread];
-  if (pad.slope == kFillSlope) {
-#pragma unroll
-    for (int i = 0; i < PerThread; ++i) values[i] = pad.template read<true>(first + i * kThreads);
-  } else {
-#pragma unroll
-    for (int i = 0; i < PerThread; ++i) values[i] = pad.template read<false>(first + i * kThreads);
-  }
-#pragma unroll
-  for (int i = 0; i < PerThread; ++i) {
-    if (first + i * kThreads < pad.elements) pad.output[first + i * kThreads] = values[i];
-  }
+  pad.template write<PerThread>(blockIdx.x * (kThreads * PerThread) + threadIdx.x);
 }
 
 // For wide elements, constant mode and rows of whole chunks, as when an image is padded to a
@@ -98,50 +98,30 @@ __global__ void __launch_bounds__(kThreads) byChunks(const Pad<T, Axes> pad) {
   }
 }
 
-// A few steps a block, if that makes the grid one wave. More blocks start too slowly.
-inline int stepsFor(int64_t blocks) {
-  int device = 0, processors = 1, threads = kThreads;
-  cudaGetDevice(&device);
-  cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device);
-  cudaDeviceGetAttribute(&threads, cudaDevAttrMaxThreadsPerMultiProcessor, device);
-  const int64_t waves = ceilDiv(blocks, processors * (threads / kThreads));
-  return waves <= kMaxSteps ? waves : 1;
-}
+// The last blocks of `pastTheCache`, which nothing after them overlaps.
+struct Ending {
+  static constexpr uint32_t kChunksPerPrefetch = 4;
+  static constexpr uint32_t kPrefetchedPerBlock = 2 * kThreads;
 
-// False if another kernel suits better. `mostElements` is where that kernel overtakes byElements.
-template <typename T, int Axes = 1>
-bool launch(const PadProblem& problem, const PlainAxes& plain, int64_t outputs,
-            int64_t mostElements, cudaStream_t stream) {
-  if constexpr (Axes < kMaxAxes) {
-    if (plain.count > Axes) {
-      return launch<T, Axes + 1>(problem, plain, outputs, mostElements, stream);
-    }
+  uint32_t firstEvicting;                  // from this block on, the cache is left to the output
+  uint32_t firstPrefetching, prefetching;  // these blocks fetch the input of all that follow them
+  const uint4* prefetched;
+};
+
+// For tensors that the L2 cache cannot hold. More than a chunk a thread makes the memory slower.
+template <int Axes>
+__global__ void __launch_bounds__(kThreads)
+    pastTheCache(const Pad<uint4, Axes> pad, const Ending ending) {
+  const uint32_t chunk = blockIdx.x * kThreads + threadIdx.x;
+  const bool evicts = blockIdx.x >= ending.firstEvicting;
+  const uint4 value = pad.slope == kFillSlope ? pad.template read<true>(chunk, evicts)
+                                              : pad.template read<false>(chunk, evicts);
+  const uint32_t turn = blockIdx.x - ending.firstPrefetching;
+  const uint32_t ahead = threadIdx.x * Ending::kChunksPerPrefetch;
+  if (turn < ending.prefetching && ahead < Ending::kPrefetchedPerBlock) {
+    prefetch(ending.prefetched + (turn * Ending::kPrefetchedPerBlock + ahead));
   }
-  if (plain.count != Axes || problem.value) return false;
-  const bool constant = problem.mode == PadMode::Constant;
-  Pad<T, Axes> pad{static_cast<const T*>(problem.input),
-                   static_cast<T*>(problem.output),
-                   static_cast<uint32_t>(outputs),
-                   static_cast<int16_t>(constant ? kFillSlope : slopeOf(problem.mode)),
-                   1,
-                   static_cast<T>(problem.valueBits)};
-  std::copy_n(plain.of, Axes, pad.axes);
-  if (outputs <= kFewElements) {
-    byElements<T, Axes, 1><<<ceilDiv(outputs, kThreads), kThreads, 0, stream>>>(pad);
-    return true;
-  }
-  if constexpr (sizeof(T) >= 4 && Axes <= kMaxChunkAxes) {
-    const int64_t rowBytes = pad.axes[0].outputSize.value * sizeof(T);
-    if (constant && misalignment(pad.output) == 0 && rowBytes % kChunkBytes == 0) {
-      const int64_t blocks = ceilDiv(outputs * sizeof(T), kThreads * kChunkBytes);
-      pad.steps = stepsFor(blocks);
-      byChunks<<<ceilDiv(blocks, pad.steps), kThreads, 0, stream>>>(pad);
-      return true;
-    }
-  }
-  if (outputs > mostElements) return false;
-  byElements<T, Axes, 4><<<ceilDiv(outputs, 4 * kThreads), kThreads, 0, stream>>>(pad);
-  return true;
+  if (chunk < pad.elements) pad.output[chunk] = value;
 }
 
 }  // namespace onnx2trt_plugins::plain_pad

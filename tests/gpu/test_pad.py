@@ -70,7 +70,7 @@ def test_agrees_with_its_body(seed):
 @pytest.mark.parametrize("channels", [1, 3, 18, 96])
 def test_images(mode, dtype, channels):
     x = noise(np.random.default_rng(0), (288 // channels, 37, 131, channels), dtype)
-    for form in (0, 2):  # computed amounts take other kernels
+    for form in (0, 6):  # computed amounts take other kernels
         check(DynamicPad((1, 2), (1, 3), (2, 1), mode, 5.0), x, form, misalign=channels == 3)
 
 
@@ -127,7 +127,8 @@ def test_long_rows(mode, dtype, begin):
 @pytest.mark.parametrize("images", [1, 300, 4000])
 def test_amounts_around_one_copy_of_the_input(mode, begin, images):
     x = noise(np.random.default_rng(0), (images, 5, 2, 5, 3), np.float16)
-    check(DynamicPad((1, 3), (begin, 4), (2, begin), mode, 5.0), x)
+    for form in (0, 6):
+        check(DynamicPad((1, 3), (begin, 4), (2, begin), mode, 5.0), x, form)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
@@ -143,3 +144,41 @@ def test_rows_of_whole_chunks(dtype, width, begin):
     x = noise(np.random.default_rng(0), (3, 400_000 // width, width), dtype)
     check(DynamicPad((1, 2), (1, begin), (2, 11 - begin), value=5.0), x, 4 * (begin == 2))
     check(DynamicPad((2,), (begin,), (11 - begin,), value=5.0), x)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.int64])
+@pytest.mark.parametrize("begin", [-16, 0, 32, 33, 112])
+def test_last_axis_by_whole_chunks(mode, dtype, begin):
+    x = noise(np.random.default_rng(0), (3, 7, 128), dtype)
+    for form in (0, 6):
+        check(DynamicPad((1, 2), (1, begin), (2, 48 - begin), mode, 5.0), x, form)
+        check(DynamicPad((2,), (begin,), (-begin,), mode, 5.0), x, form)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("begin", [-2, 3, 70])
+def test_many_chunks_of_channels(mode, begin):
+    x = noise(np.random.default_rng(0), (5, 61, 2, 201, 24), np.float32)
+    for form in (0, 6):
+        check(DynamicPad((1, 3), (begin, 1), (4, 2), mode, 5.0), x, form)
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("mode", MODES)
+def test_channels_that_no_cache_holds(mode):
+    x = noise(np.random.default_rng(0), (7, 201, 333, 96), np.float16)
+    check(DynamicPad((1, 2), (1, 0), (3, 2), mode, 5.0), x)
+
+
+@pytest.mark.parametrize("shape, amount", [((1, 16), 2**23), ((2**23, 16), 1 - 2**23)])
+def test_one_tensor_past_the_cache_and_one_tiny(shape, amount):
+    x = noise(np.random.default_rng(0), shape, np.uint8)
+    check(DynamicPad((0,), (amount,), (0,), value=5.0), x)
+
+
+@pytest.mark.parametrize("begin", [-(2**40), -(2**31), -4, 4, 2**31, 2**32 + 1])
+def test_computed_amounts_that_move_the_input_out_of_sight(begin):
+    inputs = [np.ones((2, 4), np.float32), *np.array([[begin], [begin], [-begin]], np.int64)]
+    (actual,) = host.run_node(node_of(DynamicPad((1,), value=2.0), inputs), inputs)
+    assert actual.tolist() == [[2] * 4] * 2

@@ -1,5 +1,6 @@
 #include "base/error.h"
 #include "kernels/boxes/decode.cuh"
+#include "kernels/chunks.cuh"
 #include "kernels/launch.cuh"
 
 namespace onnx2trt_plugins {
@@ -61,7 +62,7 @@ __global__ void __launch_bounds__(32 * kMostAnchorsInTile)
   const size_t at = target.image * decoder.rows + target.row;
   const Box anchor = decoder.loadAnchor(form, site);
   // Else the output's address would be translated only once the result is ready.
-  if (thread == 0) asm volatile("prefetch.global.L2 [%0];" ::"l"(tiling.boxes + 4 * at));
+  if (thread == 0) prefetch(tiling.boxes + 4 * at);
   // This branch also keeps the compiler from moving the above behind the wait for the loads.
   if (!tiling.transposes && !tiling.holds(target)) return;
 

@@ -1,5 +1,6 @@
 #include "kernels/boxes/box_nms.cuh"
 #include "kernels/boxes/nms.cuh"
+#include "kernels/chunks.cuh"
 #include "kernels/launch.cuh"
 
 namespace onnx2trt_plugins {
@@ -62,9 +63,7 @@ struct SuppressClasses : KeptBoxes {
     if (problem.length > 2 * kMaxThreads) return;
     const unsigned bytes = problem.length * (problem.half ? 8 : 16), at = 128 * threadIdx.x;
     const char* const line = static_cast<const char*>(problem.boxes) + size_t{image} * bytes + at;
-    if (at < bytes) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
-    }
+    if (at < bytes) prefetch(line);
   }
 
   __device__ Segment segment(unsigned number) const {

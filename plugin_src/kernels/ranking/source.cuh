@@ -11,6 +11,8 @@
 
 #include <cstdint>
 
+#include "kernels/chunks.cuh"
+
 namespace onnx2trt_plugins {
 
 __device__ inline unsigned widenedBits(unsigned half) {
@@ -81,9 +83,7 @@ class Quads {
   __device__ void prefetch(unsigned quad) const {
     const size_t bytes = size_t{position(quad)} * (source_.isHalf() ? 2 : sizeof(Ordinal));
     const char* const address = static_cast<const char*>(source_.data) + bytes;
-    if (quad < count()) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-    }
+    if (quad < count()) onnx2trt_plugins::prefetch(address);
   }
 
   template <int N>

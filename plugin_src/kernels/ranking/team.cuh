@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "kernels/launch.cuh"
 #include "kernels/warp.cuh"
 
 namespace onnx2trt_plugins {
@@ -45,13 +46,6 @@ struct TeamPlan {
 
 inline int64_t boardsFor(int64_t segments) {
   return std::min<int64_t>(segments, kMaxCooperatingBlocks / 2);
-}
-
-inline int deviceAttribute(cudaDeviceAttr attribute) {
-  int device = 0, value = 0;
-  cudaGetDevice(&device);
-  cudaDeviceGetAttribute(&value, attribute, device);
-  return value;
 }
 
 inline int usableProcessors() {

@@ -1,0 +1,127 @@
+// Chooses among the kernels for a plain pad.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/launch.cuh"
+#include "kernels/pad_computed.cuh"
+
+namespace onnx2trt_plugins::plain_pad {
+
+constexpr int kMaxAxes = 4;
+constexpr int kMaxChunkAxes = 2;
+constexpr int kMaxSteps = 3;
+
+// The blocks that the GPU runs at once.
+inline int64_t blocksInWave() {
+  const int blocks = deviceAttribute(cudaDevAttrMaxThreadsPerMultiProcessor) / kThreads;
+  return std::max(blocks * deviceAttribute(cudaDevAttrMultiProcessorCount), 1);
+}
+
+// A few steps a block, if that makes the grid one wave. More blocks start too slowly.
+inline int stepsFor(int64_t blocks) {
+  const int64_t waves = ceilDiv(blocks, blocksInWave());
+  return waves <= kMaxSteps ? waves : 1;
+}
+
+template <int PerThread, typename T, int Axes>
+void launchElements(const Pad<T, Axes>& pad, const Amounts<Axes>& amounts, cudaStream_t stream) {
+  const uint32_t blocks = ceilDiv(pad.elements, PerThread * kThreads);
+  if (amounts.onDevice) {
+    byComputedAmounts<T, Axes, PerThread><<<blocks, kThreads, 0, stream>>>(pad, amounts);
+  } else {
+    byElements<T, Axes, PerThread><<<blocks, kThreads, 0, stream>>>(pad);
+  }
+}
+
+template <int Axes>
+void launchManyChunks(const Pad<uint4, Axes>& pad, const Amounts<Axes>& amounts,
+                      cudaStream_t stream) {
+  if (amounts.onDevice) {
+    const uint32_t blocks = ceilDiv(pad.elements, 2 * kThreads);
+    byComputedAmounts<uint4, Axes, 2><<<blocks, kThreads, 0, stream>>>(pad, amounts);
+    return;
+  }
+  const uint32_t inputs = amounts.inputElements, blocks = ceilDiv(pad.elements, kThreads);
+  const uint32_t cached = deviceAttribute(cudaDevAttrL2CacheSize) / kChunkBytes;
+  if (inputs + pad.elements <= cached) return launchElements<1>(pad, amounts, stream);
+  // A quarter of a wave fetches for the half that follows it.
+  const uint32_t prefetching =
+      std::min<int64_t>({blocksInWave() / 4, inputs / Ending::kPrefetchedPerBlock, blocks / 3});
+  const Ending ending{blocks - std::min(blocks, cached / 4 / kThreads), blocks - 3 * prefetching,
+                      prefetching,
+                      pad.input + (inputs - prefetching * Ending::kPrefetchedPerBlock)};
+  pastTheCache<<<blocks, kThreads, 0, stream>>>(pad, ending);
+}
+
+template <typename T, int Axes = 1>
+bool launchAs(const PadProblem& problem, const PlainAxes& plain, T fill, int64_t inputs,
+              int64_t outputs, int64_t mostElements, cudaStream_t stream) {
+  if constexpr (Axes < kMaxAxes) {
+    if (plain.count > Axes) {
+      return launchAs<T, Axes + 1>(problem, plain, fill, inputs, outputs, mostElements, stream);
+    }
+  }
+  const bool constant = problem.mode == PadMode::Constant;
+  Pad<T, Axes> pad{static_cast<const T*>(problem.input),
+                   static_cast<T*>(problem.output),
+                   static_cast<uint32_t>(outputs),
+                   static_cast<int16_t>(constant ? kFillSlope : slopeOf(problem.mode)),
+                   1,
+                   fill};
+  Amounts<Axes> amounts{problem.begins, static_cast<uint32_t>(inputs), problem.mode};
+  std::copy_n(plain.of, Axes, pad.axes);
+  std::copy_n(plain.begins, Axes, amounts.begins);
+  if (outputs <= kFewElements) {
+    launchElements<1>(pad, amounts, stream);
+    return true;
+  }
+  if constexpr ((sizeof(T) == 4 || sizeof(T) == 8) && Axes <= kMaxChunkAxes) {
+    const int64_t rowBytes = pad.axes[0].outputSize.value * sizeof(T);
+    if (constant && !problem.begins && misalignment(pad.output) == 0 &&
+        rowBytes % kChunkBytes == 0) {
+      const int64_t blocks = ceilDiv(outputs * sizeof(T), kThreads * kChunkBytes);
+      pad.steps = stepsFor(blocks);
+      byChunks<<<ceilDiv(blocks, pad.steps), kThreads, 0, stream>>>(pad);
+      return true;
+    }
+  }
+  if constexpr (sizeof(T) == kChunkBytes) {
+    launchManyChunks(pad, amounts, stream);
+  } else {
+    if (outputs > mostElements) return false;
+    launchElements<4>(pad, amounts, stream);
+  }
+  return true;
+}
+
+// Whether whole chunks can stand for the elements, as when channels come last.
+inline bool movesWholeChunks(const PadProblem& problem, const PlainAxes& plain) {
+  const PlainAxis& last = plain.of[0];
+  const uint32_t bytes =
+      (last.outputSize.value | last.inputSize | last.begin) * problem.elementBytes;
+  const bool keepsOrder = problem.mode == PadMode::Constant || problem.mode == PadMode::Wrap ||
+                          last.inputSize == last.outputSize.value;
+  return keepsOrder && plain.begins[0].index < 0 && bytes % kChunkBytes == 0 &&
+         misalignment(problem.input) == 0 && misalignment(problem.output) == 0;
+}
+
+// False if another kernel suits better. `mostElements` is where that kernel overtakes byElements.
+template <typename T>
+bool launch(const PadProblem& problem, PlainAxes plain, int64_t inputs, int64_t outputs,
+            int64_t mostElements, cudaStream_t stream) {
+  if (plain.count == 0 || plain.count > kMaxAxes || problem.value) return false;
+  const T fill = problem.valueBits;
+  if (!movesWholeChunks(problem, plain)) {
+    return launchAs(problem, plain, fill, inputs, outputs, mostElements, stream);
+  }
+  constexpr int32_t kPerChunk = kChunkBytes / sizeof(T);
+  PlainAxis& last = plain.of[0];
+  last = {Divisor<uint32_t>(last.outputSize.value / kPerChunk),
+          static_cast<uint32_t>(static_cast<int32_t>(last.begin) / kPerChunk),
+          last.inputSize / kPerChunk};
+  return launchAs(problem, plain, repeated(fill), inputs / kPerChunk, outputs / kPerChunk, outputs,
+                  stream);
+}
+
+}  // namespace onnx2trt_plugins::plain_pad
