@@ -14,9 +14,11 @@ Enqueue = Callable[[int], object]
 
 _MIN_RUNS, _MAX_RUNS = 5, 51
 _BUDGET_US = 20_000
-# Successive medians of the same work differ by up to 0.6 µs, which matters for short work.
-_ROUNDS = 4
-_HEAD_START = 16
+# The same work varies by up to 0.8 µs with the number of launches before it, modulo 4. So short
+# work gets several rounds, and an odd head start shifts each of them.
+_SHORT_US = 100
+_ROUNDS = 8
+_HEAD_START = 17
 _COPY_BYTES = 1 << 30
 
 
@@ -31,9 +33,9 @@ class Stopwatch:
 
     def time(self, enqueue: Enqueue) -> float:
         enqueue(self.stream)
-        runs = round(_BUDGET_US / self._median(enqueue, 1))
-        rounds = _ROUNDS if runs >= _ROUNDS * _MAX_RUNS else 1
-        runs = min(max(runs, _MIN_RUNS), _MAX_RUNS)
+        once = self._median(enqueue, 1)
+        rounds = _ROUNDS if once < _SHORT_US else 1
+        runs = min(max(round(_BUDGET_US / once), _MIN_RUNS), _MAX_RUNS)
         return statistics.mean(self._median(enqueue, runs) for _ in range(rounds))
 
     def time_graph(self, enqueue: Enqueue) -> float:
