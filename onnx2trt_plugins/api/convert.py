@@ -29,6 +29,8 @@ from onnx2trt_plugins.engine.options import BuildOptions, parse_capabilities, pa
 from onnx2trt_plugins.engine.profiles import lacking_shapes
 from onnx2trt_plugins.errors import ConversionError, UsageError
 from onnx2trt_plugins.model import files
+from onnx2trt_plugins.model.graph import label
+from onnx2trt_plugins.model.precision import half_precision_size
 from onnx2trt_plugins.ops import OPS
 
 
@@ -215,7 +217,16 @@ class _Conversion:
             ],
             options=replace(self.options, timing_cache=self.options.timing_cache and self.cache),
         )
-        return child.call(builder.build, job, progress=self.progress)
+        try:
+            return child.call(builder.build, job, progress=self.progress)
+        except ConversionError as error:
+            # TensorRT's own message names no node. Computed in fp32, the size could differ.
+            if (narrow := half_precision_size(draft.model)) is None:
+                raise
+            raise ConversionError(
+                f"{error}; a likely cause: {narrow.op} node {label(narrow)!r} computes a size in "
+                "half precision, which TensorRT cannot. Convert the fp32 model with --fp16"
+            ) from error
 
     def _write(self, destination: Destination, built: builder.Built) -> list[Path]:
         """No file takes its place until all are written. Returns the libraries to load."""

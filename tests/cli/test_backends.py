@@ -118,6 +118,32 @@ def test_the_builders_own_error_is_the_message():
     run(*CONVERT, "--workspace=1b").fails(1, "could not build the engine", "workspace")
 
 
+def halved_rows(size_type):
+    return models.parse(f"""(float16[n, 4] x) => (float16[m, 4] y) {{
+        rows = Shape<end = 1>(x)
+        wide = Cast<to = {size_type}>(rows)
+        root = Sqrt(wide)
+        end = Cast<to = 7>(root)
+        start = Constant<value_ints = [0]>()
+        y = Slice(x, start, end, start)
+    }}""")
+
+
+def test_a_size_in_half_precision_is_named_when_the_build_fails():
+    models.save(halved_rows(size_type=10))
+    run(*CONVERT, *SHAPES).fails(1, "Cast node 'wide' computes a size in half precision", "--fp16")
+    models.save(halved_rows(size_type=1))
+    run(*CONVERT, *SHAPES).succeeds()
+
+
+def test_half_precision_data_is_not_blamed_for_a_failed_build(full_tensorrt):
+    models.save(halved_rows(size_type=1))
+    full_tensorrt.on_build("os.abort()")
+    result = run(*CONVERT, *SHAPES)
+    result.fails(1, "TensorRT crashed")
+    assert "half precision" not in result.err
+
+
 def test_a_crash_in_tensorrt_becomes_a_message(full_tensorrt):
     Path("model.engine").write_text("old")
     full_tensorrt.on_build("print('Assertion failed', flush=True); os.abort()")
