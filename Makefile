@@ -53,9 +53,11 @@ test-gpu: $(SETUP) $(LIBRARY)
 
 sanitize: $(SANITIZERS)
 
+# With host backtraces, each test takes longer than the one before.
 $(SANITIZERS): sanitize-%: $(SETUP) $(LIBRARY)
 	$(ON_GPU) ONNX2TRT_PLUGINS_SANITIZE=1 compute-sanitizer --tool $* --error-exitcode 1 \
-		--target-processes all $(PYTEST) -q $(TESTS) -m "not unsanitized" $(ARGS)
+		--show-backtrace device --target-processes all \
+		$(PYTEST) -q $(TESTS) -m "not unsanitized" $(ARGS)
 
 bench: $(SETUP) $(LIBRARY)
 	$(PYTHON) -m benchmarks -o benchmarks/results.json $(ARGS)

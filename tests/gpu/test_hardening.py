@@ -134,14 +134,30 @@ def test_enqueue_needs_no_earlier_shape_change(name, own_workspace):
     check(name, runs)
 
 
-def test_an_own_workspace_grows_with_the_shapes_also_during_a_capture(name):
+def runs_with_own_workspace(name):
     node = scenarios.defined(name).node
     node.attribute.append(onnx.helper.make_attribute(OWN_WORKSPACE_ATTRIBUTE, 1))
-    plugin, stream = host.Plugin(node), cuda.Stream()
+    plugin = host.Plugin(node)
     runs = {size: host.DeviceRun(plugin, scenarios.inputs(name, size)) for size in SIZES}
     assert not any(run.call.workspace_bytes for run in runs.values())
+    return runs
+
+
+def capture_and_launch(runs, stream):
     for graph in [cuda.Graph(run.enqueue) for run in runs.values()]:
         graph.launch(stream.handle)
+
+
+def test_an_own_workspace_grows_with_the_shapes_also_during_a_capture(name):
+    runs, stream = runs_with_own_workspace(name), cuda.Stream()
+    capture_and_launch(runs, stream)
+    check(name, runs)
+
+
+@pytest.mark.unsanitized  # compute-sanitizer itself allocates for each launch
+def test_an_own_workspace_is_reused(name):
+    runs, stream = runs_with_own_workspace(name), cuda.Stream()
+    capture_and_launch(runs, stream)
     check(name, runs)
     allocations = allocation_number()
     for run in runs.values():
