@@ -8,7 +8,7 @@ from onnx2trt_plugins.model.fact import Source
 from onnx2trt_plugins.model.facts import QUANTIZING, Facts
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.model.model import Model
-from onnx2trt_plugins.model.shapes import SHAPE_INPUTS
+from onnx2trt_plugins.model.shapes import shaping_inputs
 
 _INTEGER_OPS = QUANTIZING | {"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
 
@@ -28,13 +28,8 @@ def precision_of(model: Model) -> str:
 def half_precision_size(model: Model) -> Node | None:
     """The first node that gives a dynamic size, or a step towards one, in 16-bit floats."""
     facts = Facts(model)
-    sizes = [
-        tensor
-        for node in g.all_nodes(model.graph)
-        if g.is_standard(node, *SHAPE_INPUTS)
-        for index in SHAPE_INPUTS[node.op]
-        if (tensor := g.optional_input(node, index)) is not None
-    ]
+    standard = filter(g.is_standard, g.all_nodes(model.graph))
+    sizes = [tensor for node in standard for tensor in shaping_inputs(node)]
 
     def is_no_step(tensor: Tensor) -> bool:
         measures = g.is_standard(g.producer(tensor), "Shape", "Size")

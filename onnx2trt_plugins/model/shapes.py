@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper, shape_inference
 from onnx2trt_plugins.model import export
 from onnx2trt_plugins.model.evaluate import slice_of
 from onnx2trt_plugins.model.fact import MAX_TERMS, Dim, Fact, Source, Symbols, source_of
-from onnx2trt_plugins.model.graph import Node
+from onnx2trt_plugins.model.graph import Node, Tensor, optional_input
 
 Dims = list[Dim | None]
 """None stands for a dimension of which nothing is known."""
@@ -44,6 +44,12 @@ COUNTING = frozenset({"NonZero", "NonMaxSuppression", "Unique", "Compress"})
 
 _FOREVER = 2**31 - 1
 _schema = functools.cache(onnx.defs.get_schema)
+
+
+def shaping_inputs(node: Node) -> list[Tensor]:
+    """Those of its `SHAPE_INPUTS` that the node has."""
+    inputs = (optional_input(node, index) for index in SHAPE_INPUTS.get(node.op, ()))
+    return [tensor for tensor in inputs if tensor is not None]
 
 
 def infer(node: Node, inputs: Sequence[Fact | None], symbols: Symbols, opset: int) -> list[Typed]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.graph import Node, Tensor
-from onnx2trt_plugins.model.shapes import COUNTING, SHAPE_INPUTS
+from onnx2trt_plugins.model.shapes import COUNTING, shaping_inputs
 from onnx2trt_plugins.rewrite.context import Context
 
 
@@ -27,7 +27,7 @@ def shape_user(ctx: Context, tensor: Tensor) -> Node | None:
         for node in top.outputs:
             if not g.is_standard(node) or node.op in COUNTING or node.op in ("Shape", "Size"):
                 continue
-            if any(g.optional_input(node, i) is top for i in SHAPE_INPUTS.get(node.op, ())):
+            if any(size is top for size in shaping_inputs(node)):
                 return node
             stack += [t for t in node.outputs if t.name not in seen]
             seen.update(t.name for t in node.outputs)

@@ -12,7 +12,7 @@ from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.evaluate import ELEMENTWISE, fill_value
 from onnx2trt_plugins.model.fact import Dim, Source, source_of
 from onnx2trt_plugins.model.graph import Node, Tensor
-from onnx2trt_plugins.model.shapes import SHAPE_INPUTS
+from onnx2trt_plugins.model.shapes import SHAPE_INPUTS, shaping_inputs
 from onnx2trt_plugins.rewrite.rows import across
 from onnx2trt_plugins.rewrite.rows.twins import Rows, Twins
 
@@ -54,8 +54,7 @@ def follow(twins: Twins, node: Node) -> None:
 
 def _only_counts(twins: Twins, node: Node) -> bool:
     """A node that reads a count as a number, such as a division by it, and no rows."""
-    shaping = (g.optional_input(node, index) for index in SHAPE_INPUTS.get(node.op, ()))
-    sized = any(tensor is not None and twins.touches(tensor) for tensor in shaping)
+    sized = any(map(twins.touches, shaping_inputs(node)))
     return not (sized or twins.axes(node) or g.subgraphs(node))
 
 

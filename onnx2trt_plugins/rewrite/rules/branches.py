@@ -14,7 +14,7 @@ from onnx2trt_plugins.model.fact import Dim, Source
 from onnx2trt_plugins.model.facts import Facts
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.model.profiles import fixed_dims
-from onnx2trt_plugins.model.shapes import COUNTING, SHAPE_INPUTS
+from onnx2trt_plugins.model.shapes import COUNTING, shaping_inputs
 from onnx2trt_plugins.rewrite.both_branches import choose, guarded, may_fail
 from onnx2trt_plugins.rewrite.context import Context
 from onnx2trt_plugins.rewrite.normalize import inline_branch, normalize
@@ -71,12 +71,8 @@ def _same_throughout(ctx: Context, condition: Tensor) -> bool | None:
         return None
     size, constant = compared
     for node in g.upstream([size])[0]:
-        shaping = (g.optional_input(node, i) for i in SHAPE_INPUTS.get(node.op, ()))
-        if (
-            node.domain
-            or g.subgraphs(node)
-            or not all(t is None or _is_size(ctx, t) for t in shaping)
-        ):
+        from_sizes = (_is_size(ctx, tensor) for tensor in shaping_inputs(node))
+        if node.domain or g.subgraphs(node) or not all(from_sizes):
             return None
     sizes = [facts[size].value for facts in ctx.samples]
     results = [facts[condition].value for facts in ctx.samples]
