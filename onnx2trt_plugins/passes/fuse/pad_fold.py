@@ -15,6 +15,7 @@ from onnx2trt_plugins.model.analysis.profile_bounds import ProfileBounds
 from onnx2trt_plugins.model.analysis.tensor_info import Source, source_of
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.model.io import profile_metadata
+from onnx2trt_plugins.model.op_classes import REARRANGING
 from onnx2trt_plugins.model.query import skip_back, sole_reader
 from onnx2trt_plugins.passes.context import Context
 from onnx2trt_plugins.passes.edit import Edit
@@ -24,14 +25,12 @@ from onnx2trt_plugins.passes.fuse.pad import Pad, folds_into_conv, read
 ONE_PAD = Equivalence("Two Pads of one mode and fill, on different axes, are one.")
 FIXED_AMOUNTS = Equivalence("Within a profile that gives a Pad one set of amounts, it has those.")
 POOL_PADDING = Equivalence(
-    "A MaxPool can pad itself in place of a Pad whose fill exceeds no input, and an AveragePool "
+    "A MaxPool of unsigned integers can pad itself in place of a fill up to 0, and an AveragePool "
     "that counts its padding in place of zeros."
 )
 SAME_PADDING = Equivalence(
     "Within a profile all of whose shapes give a Pad the amounts of `auto_pad`, it is that."
 )
-
-_NEVER_NEGATIVE = ("Abs", "HardSigmoid", "Relu", "Sigmoid")
 
 
 def merge(ctx: Context) -> None:
@@ -194,17 +193,18 @@ def _reader(ctx: Context, pad: Pad, *ops: str) -> Node | None:
         return None
     if node.op != "MaxPool":
         return None if pad.value.any() else node
-    least = 0.0 if _is_never_negative(ctx, pad.data) else -np.inf
-    return node if pad.value.item() <= least else None
+    return node if pad.value.item() <= 0 and _is_from_unsigned(ctx, pad.data) else None
 
 
-def _is_never_negative(ctx: Context, tensor: Tensor) -> bool:
-    node = g.producer(skip_back(tensor, ("MaxPool", "Transpose")))
-    if not g.is_standard(node, "Clip"):
-        return g.is_standard(node, *_NEVER_NEGATIVE)
-    limits = [ctx.facts[limit].value for limit in node.inputs[1:] if limit.name]
-    has_low = g.optional_input(node, 1) is not None
-    return has_low and all(limit is not None and limit.item() >= 0 for limit in limits)
+def _is_from_unsigned(ctx: Context, tensor: Tensor) -> bool:
+    """A mask or bytes. Other floats may hold NaN or -inf, after a Relu still NaN.
+
+    ONNX does not say what a MaxPool makes of NaN. In ONNX Runtime that depends on where the window
+    lies in its row, which a Pad shifts, and its own padding raises -inf to the lowest number.
+    """
+    node = g.producer(skip_back(tensor, {*REARRANGING, "MaxPool"}))
+    dtype = ctx.facts[node.inputs[0]].dtype if g.is_standard(node, "Cast") else None
+    return dtype is not None and dtype.kind in "bu"
 
 
 def _is_dilated(node: Node) -> bool:

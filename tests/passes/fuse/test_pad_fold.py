@@ -11,6 +11,7 @@ from tests.passes.graphs import normal, parse, profile, rewrite
 IMAGE = "m (float[n,2,h,w] x) => (float[?,?,?,?] y)"
 SIZES = profile(x=((1, 2, 8, 8), (2, 2, 40, 40)))
 BORDER = [0, 0, 1, 1, 0, 0, 1, 1]
+MASK = "mirrored = Neg(x) positive = Greater(x, mirrored) r = Cast<to=1>(positive)"
 
 
 def pads(result):
@@ -45,7 +46,7 @@ def agrees_throughout(result):
 def test_same_amounts_become_auto_pad(sides, reader, stride, span):
     node = f"{reader}<strides={stride}, kernel_shape={span}>"
     node += "({}, filters)" if reader == "Conv" else "({})"
-    text = f"{same('x', 't', sides)} z = {node.format('t')}"
+    text = f"{MASK} {same('r', 't', sides)} z = {node.format('t')}"
     text += f" {same('z', 'u', sides)} y = {node.format('u')}"
     model = same_model(text, stride, span, 0.0 if reader == "Conv" else -np.inf)
     result = rewrite(model, profiles=SIZES)
@@ -114,18 +115,18 @@ def test_sizes_between_the_samples_count():
 
 
 def pooled(before, pool, v=0.0, p=BORDER):
-    text = f"{IMAGE} {{ r = {before} t = Pad(r, p, v) y = {pool}, kernel_shape=[3,3]>(t) }}"
-    return rewrite(parse(text, p=p, v=v, low=-1.0, zero=0.0))
+    text = f"{IMAGE} {{ {before} t = Pad(r, p, v) y = {pool}, kernel_shape=[3,3]>(t) }}"
+    return rewrite(parse(text, p=p, v=v))
 
 
 @pytest.mark.parametrize(
     "case",
     [
-        ("Relu(x)", "MaxPool<strides=[2,2]"),
-        ("Clip(x, zero)", "MaxPool<pads=[1,0,0,1]"),
-        ("Neg(x)", "MaxPool<strides=[2,3]", -np.inf, [0, 0, 0, 2, 0, 0, 1, 2]),
-        ("Neg(x)", "AveragePool<strides=[2,2]"),
-        ("Neg(x)", "AveragePool<pads=[1,0,1,0], count_include_pad=1"),
+        (MASK, "MaxPool<strides=[2,2]"),
+        (MASK, "MaxPool<pads=[1,0,0,1]"),
+        (MASK, "MaxPool<strides=[2,3]", -np.inf, [0, 0, 0, 2, 0, 0, 1, 2]),
+        ("r = Neg(x)", "AveragePool<strides=[2,2]"),
+        ("r = Neg(x)", "AveragePool<pads=[1,0,1,0], count_include_pad=1"),
     ],
 )
 @property_of(pad_fold.POOL_PADDING)
@@ -138,19 +139,29 @@ def test_a_pool_pads_itself(case):
 @pytest.mark.parametrize(
     "case",
     [
-        ("Neg(x)", "MaxPool<strides=[2,2]"),
-        ("Clip(x, low)", "MaxPool<strides=[2,2]"),
-        ("Relu(x)", "MaxPool<strides=[2,2]", 0.5),
-        ("Relu(x)", "MaxPool<pads=[2,0,0,0]"),
-        ("Relu(x)", "MaxPool<strides=[2,2], ceil_mode=1"),
-        ("Relu(x)", "MaxPool<dilations=[2,2]"),
-        ("Neg(x)", "AveragePool<pads=[1,1,1,1]"),
+        ("r = Neg(x)", "MaxPool<strides=[2,2]"),
+        ("i = Cast<to=6>(x) r = Cast<to=1>(i)", "MaxPool<strides=[2,2]"),
+        (MASK, "MaxPool<strides=[2,2]", 0.5),
+        (MASK, "MaxPool<pads=[2,0,0,0]"),
+        (MASK, "MaxPool<strides=[2,2], ceil_mode=1"),
+        (MASK, "MaxPool<dilations=[2,2]"),
+        ("r = Neg(x)", "AveragePool<pads=[1,1,1,1]"),
     ],
 )
 def test_what_a_pool_would_change_stays_a_plugin(case):
     result = pooled(*case)
     assert result.ops["DynamicPad"] == 1
     agrees_throughout(result)
+
+
+@pytest.mark.parametrize("special", [np.nan, -np.inf])
+@pytest.mark.parametrize(("before", "fill"), [("r = Relu(x)", 0.0), ("r = Identity(x)", -np.inf)])
+def test_a_max_pool_keeps_its_results_on_nan_and_infinity(before, fill, special):
+    x = normal(2, 2, 9, 40)
+    x[normal(*x.shape, seed=1) < 0.5] = special
+    pooled(before, "MaxPool<strides=[2,2]", fill).agrees(x=x)
+    text = f"{before} {same('r', 't')} y = MaxPool<strides=[2,2], kernel_shape=[3,3]>(t)"
+    rewrite(same_model(text, v=fill), profiles=SIZES).agrees(x=x)
 
 
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect"])
