@@ -73,7 +73,7 @@ def _in_onnx_runtime(proto: onnx.ModelProto) -> Any:
 def _in_reference(proto: onnx.ModelProto) -> Any:
     from onnx.reference import ReferenceEvaluator
 
-    # It wants every declared attribute on the node. Ours may be left off, and no body reads them.
+    # It wants every declared attribute on the node. Older files lack one; no body reads them.
     copy = onnx.ModelProto()
     copy.CopyFrom(proto)
     for function in copy.functions:

@@ -185,6 +185,7 @@ class Op:
         if self.shape_inputs():
             attributes[SHAPE_INPUTS_ATTRIBUTE] = list(self.shape_inputs())
         attributes["plugin_namespace"] = ""  # without it, newer parsers prefer the function
+        attributes[OWN_WORKSPACE_ATTRIBUTE] = 0  # onnx.reference wants all that a function declares
         node = b.node(function.name, len(function.output), tensors, attributes, function.domain)
         return list(node.outputs)
 

@@ -121,12 +121,17 @@ def test_ten_thousand_calls_give_equal_results_in_constant_memory(name):
     assert heap_bytes() - heap < 100_000  # the smallest leak, 32 bytes a call, is over 300,000
 
 
-@pytest.mark.parametrize("own_workspace", [0, 1])
-def test_enqueue_needs_no_earlier_shape_change(name, own_workspace):
+def with_workspace(name, own):
     node = onnx.NodeProto()
     node.CopyFrom(scenarios.defined(name).node)
-    node.attribute.append(onnx.helper.make_attribute(OWN_WORKSPACE_ATTRIBUTE, own_workspace))
-    plugin = host.Plugin(node)
+    (attribute,) = (each for each in node.attribute if each.name == OWN_WORKSPACE_ATTRIBUTE)
+    attribute.i = own
+    return host.Plugin(node)
+
+
+@pytest.mark.parametrize("own_workspace", [0, 1])
+def test_enqueue_needs_no_earlier_shape_change(name, own_workspace):
+    plugin = with_workspace(name, own_workspace)
     runs = {size: host.DeviceRun(plugin, scenarios.inputs(name, size)) for size in SIZES}
     for run in runs.values():
         plugin._context.shapes = run.call._tensors  # so that the host skips onShapeChange
@@ -135,9 +140,7 @@ def test_enqueue_needs_no_earlier_shape_change(name, own_workspace):
 
 
 def runs_with_own_workspace(name):
-    node = scenarios.defined(name).node
-    node.attribute.append(onnx.helper.make_attribute(OWN_WORKSPACE_ATTRIBUTE, 1))
-    plugin = host.Plugin(node)
+    plugin = with_workspace(name, 1)
     runs = {size: host.DeviceRun(plugin, scenarios.inputs(name, size)) for size in SIZES}
     assert not any(run.call.workspace_bytes for run in runs.values())
     return runs

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 from onnx2trt_plugins.ops.base import OWN_WORKSPACE_ATTRIBUTE
 from onnx2trt_plugins.passes.legalize.own_workspace import OWN_WORKSPACE
@@ -17,6 +18,8 @@ TEXT = """m (float[6000] x, bool c) => (float[?] y) {
 def test_only_a_plugin_in_a_subgraph_brings_its_own_workspace(k):
     result = rewrite(parse(TEXT, k=[k]))
     plugins = [node for node in result.nodes if node.op == "LargeTopK"]
-    assert [node.attrs.get(OWN_WORKSPACE_ATTRIBUTE, 0) for node in plugins] == [0, 1]
+    assert [node.attrs[OWN_WORKSPACE_ATTRIBUTE] for node in plugins] == [0, 1]
     for c in (True, False):
-        result.agrees(x=normal(6000, seed=k), c=np.array(c))
+        feeds = {"x": normal(6000, seed=k), "c": np.array(c)}
+        expected = result.agrees(**feeds)
+        np.testing.assert_array_equal(ReferenceEvaluator(result.proto).run(None, feeds), expected)

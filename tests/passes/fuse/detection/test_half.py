@@ -70,8 +70,6 @@ def widened(model):
 
 
 def in_reference(model, inputs):
-    for function in model.functions:
-        del function.attribute[:]
     with np.errstate(all="ignore"):
         return ReferenceEvaluator(model).run(None, inputs)
 
