@@ -13,9 +13,10 @@ FAULTS = (
 """No DeformableAttention node computes a layer with one of these."""
 QUIRKS = (
     *("points_first", "heads_first", "weights_by_point", "softmax_by_level", "xy_swapped"),
-    *("sides_swapped", "raw_grid", "no_transpose", "table_of_sizes"),
+    *("sides_swapped", "raw_grid", "no_transpose", "table_of_sizes", "tiled_boxes", "fixed_grids"),
 )
 """With these it can, but their inputs or sizes are not the usual ones."""
+SUMS = ("reduce", "twice", "einsum", "ellipsis", "matmul", "matmul_swapped")
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Layer:
     stacked: bool = True
     """Levels have an axis of their own, as in transformers and mmcv; else as in D-FINE."""
     reference: str = "box"
-    """`box`, `point`, `frozen` (a point, with traced sizes) or `none`."""
+    """`box`, `repeated` (a box for each point), `point`, `frozen` (with traced sizes) or `none`."""
+    summed: str = "reduce"
     twist: str = ""
 
     def write(self, w, maps, queries):
@@ -36,6 +38,9 @@ class Layer:
         if self.twist == "table_of_sizes":
             sides = list(_through_table(w, sides))
         grids = self._grids(w, self._locations(w, queries, sides), q)
+        images, rows, _ = queries.dims
+        if self.twist == "fixed_grids" and isinstance(images, int) and isinstance(rows, int):
+            grids = [w.weights(images * self.heads, rows, count, 2) for count in self.points]
         settings = {
             "align_corners": {"align_corners": 1},
             "nearest": {"mode": "nearest"},
@@ -45,12 +50,29 @@ class Layer:
             w.GridSample(cells, grid, **settings.get(self.twist, {}))
             for cells, grid in zip(self._cells(w, maps, sides), grids, strict=True)
         ]
-        product = w.Mul(self._join(w, samples), self._weights(w, queries, n, q))
+        samples, weights = self._join(w, samples), self._weights(w, queries, n, q)
         if self.twist == "sum_of_channels":
-            return w.Reshape(w.ReduceSum(product, [1], keepdims=0), w.vector(n, q, -1))
-        total = w.ReduceSum(product, [-1], keepdims=0)
-        total = w.Reshape(total, w.vector(n, self.heads * self.width, q))
+            total = w.ReduceSum(w.Mul(samples, weights), [1], keepdims=0)
+            return w.Reshape(total, w.vector(n, q, -1))
+        total = w.Reshape(self._sum(w, samples, weights), w.vector(n, self.heads * self.width, q))
         return total if self.twist == "no_transpose" else w.Transpose(total, perm=[0, 2, 1])
+
+    def _sum(self, w, samples, weights):
+        """From `[B,D,Q,P]` and `[B,1,Q,P]` to `[B,D,Q]`."""
+        if self.summed == "reduce" or self.twist == "shared_weights":
+            return w.ReduceSum(w.Mul(samples, weights), [-1], keepdims=0)
+        if self.summed == "twice":
+            levels = len(self.points) if self.stacked else 1
+            product = w.Reshape(w.Mul(samples, weights), [0, 0, 0, levels, -1])
+            return w.ReduceSum(w.ReduceSum(product, [3], keepdims=0), [-1], keepdims=0)
+        if self.summed == "einsum":
+            return w.Einsum(w.Squeeze(weights, [1]), samples, equation="bqp,bdqp->bdq")
+        if self.summed == "ellipsis":
+            return w.Einsum(samples, w.Squeeze(weights, [1]), equation="...dqp, ...qp -> ...dq")
+        orders = [0, 2, 1, 3], [0, 2, 3, 1]
+        pair = (samples, weights) if self.summed == "matmul" else (weights, samples)
+        total = w.MatMul(*(w.Transpose(x, perm=p) for x, p in zip(pair, orders, strict=True)))
+        return w.Transpose(w.Reshape(total, [0, 0, self.width]), perm=[0, 2, 1])
 
     def _project(self, w, queries, *dims):
         return w.Reshape(w.MatMul(queries, w.weights(4, int(np.prod(dims)))), [0, 0, *dims])
@@ -85,8 +107,13 @@ class Layer:
         if self.reference == "none":
             return w.Sigmoid(offsets)
         ones = [1] * (len(dims) + 1)
-        if self.reference == "box":
+        if self.reference in ("box", "repeated"):
             boxes = w.Sigmoid(self._project(w, queries, *ones, 4))
+            if self.reference == "repeated":  # as RF-DETR
+                boxes = w.Tile(boxes, [1, 1, 1, *dims, 1])
+            if self.twist == "tiled_boxes" and self.stacked:
+                boxes = w.Sigmoid(self._project(w, queries, 1, levels, 4))
+                boxes = w.Reshape(w.Tile(boxes, [1, 1, 1, dims[1], 1]), [0, 0, 1, *dims, 4])
             xy, wh = (w.Slice(boxes, [at], [at + 2], [-1]) for at in (0, 2))
             if self.twist == "xy_swapped":
                 xy, wh = wh, xy
@@ -164,7 +191,8 @@ def deformable_attention(w):
         w.choice(1, 2, 3),
         w.choice(1, 2, 4),
         stacked,
-        w.choice("box", "point", "frozen", "none"),
+        w.choice("box", "repeated", "point", "frozen", "none"),
+        w.choice(*SUMS),
     )
     if w.chance(0.5):
         layer = replace(layer, twist=w.choice(*FAULTS, *QUIRKS))

@@ -29,7 +29,7 @@ from onnx2trt_plugins.passes.fuse.attention.read import Layer
 from onnx2trt_plugins.passes.fuse.attention.tracer import Tracer
 
 _FLOAT = np.dtype(np.float32)
-_ALL_DATA = ("Add", "Sub", "Mul", "Div", "Concat", "GridSample")
+_ALL_DATA = ("Add", "Sub", "Mul", "Div", "Concat", "GridSample", "Einsum", "MatMul")
 """The other ops of a layer have one input of data, and then indices."""
 _RANGES = ((0.0, 1.0), (-0.3, 1.3), (-1.0, 1.0))
 """Of each case's inputs: locations lie inside the maps, on their borders and outside."""
@@ -129,6 +129,8 @@ class _Copy:
             sides = _small_sides(layer)
             ordered = lay.is_in_order(divisor.layout, lay.REFERENCES)
             self.copies[divisor.tensor.name] = b.tensor(sides if ordered else sides.T.copy())
+        if locations.joined:
+            self._cut_grids(locations.view.tensor)
         self.cell_ranges: dict[str, tuple[int, int]] = {}
         start = 0
         for level in layer.levels:
@@ -137,6 +139,13 @@ class _Copy:
                 cut = g.node_of(cut).inputs[0]
             end = start + level.height.small * level.width.small
             self.cell_ranges[cut.name], start = (start, end), end
+
+    def _cut_grids(self, locations: Tensor) -> None:
+        grids, start = self.b.Sub(self.b.Mul(self._shaped(locations), 2.0), 1.0), 0
+        for level in self.layer.levels:
+            end = start + level.points
+            self.copies[level.grid.tensor.name] = self.b.Slice(grids, [start], [end], [2])
+            start = end
 
     def model(self) -> onnx.ModelProto:
         query.bottom_up(self.layer.result, self.copies, self._data, self._copy)
@@ -173,6 +182,8 @@ class _Copy:
         if tensor.name in self.cell_ranges:
             start, end = self.cell_ranges[tensor.name]
             return self.b.Slice(data[0], [start], [end], [self.tracer.cell_slices[tensor.name]])
+        if node.op in ("Expand", "Tile"):
+            return self.b.Expand(data[0], self.tracer.small_shapes[tensor.name])
         indices = [self._indices(node, each) for each in node.inputs[len(data) :]]
         outputs = self.b.many(node.op, len(node.outputs), *data, *indices, **node.attrs)
         return outputs[[each.name for each in node.outputs].index(tensor.name)]

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import dataclass
-
 import numpy as np
 
 from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model import query
-from onnx2trt_plugins.model.graph import Node, Tensor
-from onnx2trt_plugins.model.op_classes import REARRANGING
+from onnx2trt_plugins.model.graph import Tensor
 from onnx2trt_plugins.passes.context import Context
 from onnx2trt_plugins.passes.edit import Edit
+from onnx2trt_plugins.passes.fuse.attention import sums
 from onnx2trt_plugins.passes.fuse.attention.check import Checker
 from onnx2trt_plugins.passes.fuse.attention.emit import Emitter, inputs_of
 from onnx2trt_plugins.passes.fuse.attention.locations import Locations, read_locations
@@ -21,26 +18,16 @@ from onnx2trt_plugins.passes.fuse.attention.read import Layer, Reader
 from onnx2trt_plugins.passes.fuse.attention.sizes import Sizes
 from onnx2trt_plugins.passes.fuse.attention.tracer import FLOATS, Tracer
 
-_CARRYING = REARRANGING | {"Cast"}
-
-
-@dataclass(frozen=True)
-class _WeightedSum:
-    sampler: Node
-    samples: Tensor
-    product: Node
-    total: Node
-
 
 def apply(ctx: Context) -> None:
-    sums: dict[int, _WeightedSum] = {}
+    layers: dict[int, sums.WeightedSum] = {}
     for node in ctx.nodes("GridSample"):
-        if found := _weighted_sum(node):
-            sums.setdefault(id(found.total), found)
-    if not sums:
+        if found := sums.find(ctx, node):
+            layers.setdefault(id(found.total), found)
+    if not layers:
         return
     sizes, checker = Sizes(ctx.model), Checker()
-    for found in sums.values():
+    for found in layers.values():
         if "GridSample" in ctx.options.keep:
             ctx.note("kept", "GridSample", found.sampler, "--keep names it")
         elif not ctx.wants("GridSample"):
@@ -55,30 +42,13 @@ def apply(ctx: Context) -> None:
                 _replace(edit, found, sizes, checker)
 
 
-def _weighted_sum(sampler: Node) -> _WeightedSum | None:
-    for samples in _carried(sampler.outputs[0], {*_CARRYING, "Concat"}):
-        for product in samples.outputs:
-            if not g.is_standard(product, "Mul") or product.inputs[0] is product.inputs[1]:
-                continue
-            for weighted in _carried(product.outputs[0], _CARRYING):
-                for total in weighted.outputs:
-                    if g.is_standard(total, "ReduceSum"):
-                        return _WeightedSum(sampler, samples, product, total)
-    return None
-
-
-def _carried(start: Tensor, ops: Collection[str]) -> list[Tensor]:
-    return list(query.descendants([start], lambda tensor: g.is_standard(g.producer(tensor), *ops)))
-
-
-def _replace(edit: Edit, found: _WeightedSum, sizes: Sizes, checker: Checker) -> None:
-    summed = _rounded(edit, found.total)
-    dtype = edit.dtype(summed)
+def _replace(edit: Edit, found: sums.WeightedSum, sizes: Sizes, checker: Checker) -> None:
+    dtype = edit.dtype(sums.rounded(edit.ctx, found.total))
     if dtype not in FLOATS:
         raise Declined(f"it sums {dtype} values, and the plugin takes float32 and float16")
     sizes.start_layer()
     tracer = Tracer(sizes, dtype)
-    layer = Reader(edit.ctx, tracer).read(found.samples, found.product, found.total, summed)
+    layer = Reader(edit.ctx, tracer).read(found)
     _require_private_samples(edit.ctx, layer)
     *fuller, plain = read_locations(tracer, layer.levels)
     for locations in fuller:
@@ -87,16 +57,6 @@ def _replace(edit: Edit, found: _WeightedSum, sizes: Sizes, checker: Checker) ->
         except Declined:
             edit.discard()
     return _commit(edit, tracer, layer, plain, checker)
-
-
-def _rounded(edit: Edit, total: Node) -> Tensor:
-    """The sum in the model's own type: dynamo sums fp16 values in fp32, and casts back."""
-    summed = total.outputs[0]
-    cast = query.sole_reader(summed, edit.ctx.is_output, "Cast")
-    if cast is None or edit.ctx.scope(cast) is not edit.scope:
-        return summed
-    types = edit.dtype(summed), edit.dtype(cast.outputs[0])
-    return cast.outputs[0] if types == (np.float32, np.float16) else summed
 
 
 def _commit(
@@ -108,7 +68,7 @@ def _commit(
     if kept := sorted({node.op for node in nodes}.intersection(edit.ctx.options.keep)):
         raise Declined(f"--keep names {kept[0]}, which is a part of it")
     for view in views:
-        if (dtype := edit.dtype(view.tensor)) not in FLOATS:
+        if (dtype := edit.dtype(view.tensor)) not in (*FLOATS, np.float64):
             raise Declined(f"{view.tensor.name!r} is {dtype}, not float32 or float16")
     evidence = checker.check(tracer, layer, locations)
     result = Emitter(edit, tracer, layer, locations).emit(tracer.dtype)

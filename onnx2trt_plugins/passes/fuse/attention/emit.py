@@ -73,7 +73,11 @@ class Emitter:
         return b.cast(self._arrange(result, shape, layout, layer.result_axes), dtype)
 
     def input(self, view: View, order: Order) -> Tensor:
-        return self._arrange(*self.source(view), view.layout, lay.arranged(view.layout, order))
+        """The tracing exporter leaves fixed references in float64, which TensorRT narrows too."""
+        tensor, shape = self.source(view)
+        if self.b.dtype(tensor) == np.float64:
+            tensor = self.b.cast(tensor, np.float32)
+        return self._arrange(tensor, shape, view.layout, lay.arranged(view.layout, order))
 
     def _references(self, view: View) -> Tensor:
         b, tensor = self.b, self.input(view, lay.REFERENCES)

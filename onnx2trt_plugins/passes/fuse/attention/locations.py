@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import onnx_graphsurgeon as gs
 
 from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model import graph as g
@@ -38,6 +39,8 @@ class Locations:
     """`[levels,2]`: the width and height of a box, where the references hold only its x, y."""
     level_sizes: View | None = None
     """The tensor that the offsets were divided by, if it is computed from the levels' sizes."""
+    joined: bool = False
+    """The view is of a new constant, made of the levels' constant grids."""
 
 
 @dataclass
@@ -64,7 +67,7 @@ def read_locations(tracer: Tracer, levels: Sequence[Level]) -> list[Locations]:
         and len({each[view.tensor.name] for each in affines}) == 1
     ]
     if not shared:
-        raise Declined("its levels' grids are not consecutive parts of one tensor of locations")
+        return [_joined(tracer, levels)]
     plain = [view for view in shared if affines[0][view.tensor.name] == _GRID_OF_LOCATIONS]
     if not plain:
         view = lay.best(shared, lay.LOCATIONS)
@@ -72,6 +75,19 @@ def read_locations(tracer: Tracer, levels: Sequence[Level]) -> list[Locations]:
         return [Locations(view, (scale / 2, (shift + 1) / 2))]
     found = _Offsets(tracer, levels, starts).read(plain[-1])
     return [*found, Locations(lay.best(plain, lay.LOCATIONS))]
+
+
+def _joined(tracer: Tracer, levels: Sequence[Level]) -> Locations:
+    """A first layer's queries may be learned constants, so that each level's grid is folded."""
+    values = [tracer.facts[level.grid.tensor].value for level in levels]
+    grids = [value for value in values if value is not None]
+    if len(grids) < len(levels):
+        raise Declined("its levels' grids are not consecutive parts of one tensor of locations")
+    locations = (np.concatenate(grids, axis=2).astype(np.float32) + 1) / 2
+    tensor = gs.Constant(tracer.facts.model.names.fresh("locations"), locations)
+    maps, queries, _, xy = tracer.axes(levels[0].grid.tensor, levels[0].grid.layout)
+    axes = tracer.record(tensor, [maps, queries, (lay.fixed(lay.POINT, locations.shape[2]),), xy])
+    return Locations(View(tensor, lay.flat(axes)), joined=True)
 
 
 def _scaled_sources(tracer: Tracer, view: View) -> Iterator[tuple[View, Affine]]:
@@ -122,11 +138,12 @@ class _Offsets:
                 continue
 
     def _read(self, locations: View, base: Tensor, step: Tensor) -> Locations:
-        centres = list(self.tracer.sources(self.tracer.operand(locations, base), lay.COORDINATE))
+        bases = self.tracer.sources(self.tracer.operand(locations, base), lay.COORDINATE)
+        centres = list(filter(self._is_reference, bases))
         product = self._product(self.tracer.operand(locations, step))
         full = lay.flat(lay.arranged(locations.layout, lay.LOCATIONS))
         product.factors.sort(key=lambda views: -lay.count(views[0].layout))
-        if not product.factors or not self._is_reference(centres[0]):
+        if not product.factors or not centres:
             raise Declined("it has no reference")
         sources, *extents = product.factors
         whole = [v for v in sources if lay.flat(lay.arranged(v.layout, lay.LOCATIONS)) == full]

@@ -14,12 +14,14 @@ from onnx2trt_plugins.model.op_classes import MOVES, REARRANGING
 from onnx2trt_plugins.ops.deformable_attention import MAX_LEVELS, MAX_POINTS
 from onnx2trt_plugins.passes.context import Context
 from onnx2trt_plugins.passes.fuse.attention import layout as lay
+from onnx2trt_plugins.passes.fuse.attention import sums
 from onnx2trt_plugins.passes.fuse.attention.layout import Axes, Factor, Layout, View
 from onnx2trt_plugins.passes.fuse.attention.tracer import Tracer
 
 _SMALL_IMAGES, _SMALL_QUERIES = 3, 11
 _MAX_DEPTH = 8
 """Of stacks within stacks."""
+_OTHER_SUM = "the sum is not over the points of all levels, and those alone"
 
 
 @dataclass(frozen=True)
@@ -50,19 +52,19 @@ class Reader:
         self.levels: list[Level] = []
         self._shared: dict[str, Factor] = {}
 
-    def read(self, samples: Tensor, product: Node, total: Node, summed: Tensor) -> Layer:
-        for tensor in query.walk([samples], _joined_from):
+    def read(self, found: sums.WeightedSum) -> Layer:
+        for tensor in query.walk([found.samples], _joined_from):
             if g.is_standard(node := g.producer(tensor), "GridSample"):
                 self.sizes.equate(*(self.sizes.shape(each)[0] for each in node.inputs))
-        layout = self._samples(samples, 0)
-        weights, softmax = self._weights(product, View(samples, layout))
-        result = self._result(View(summed, self._summed(total, product.outputs[0], layout)))
+        weights, product = self._product(found, self._samples(found.samples, 0))
+        weights, softmax = self._weights(weights)
+        result = self._result(self._summed(found, product))
         axes = self.tracer.axes(result.tensor, result.layout)
         return Layer(self.levels, self._values(), weights, softmax, result.tensor, axes)
 
     def _samples(self, tensor: Tensor, depth: int) -> Layout:
         """The layout of the stacked samples. Their points are numbered as `levels` lists them."""
-        start = query.skip_back(tensor, {*REARRANGING, "Cast"})
+        start = query.skip_back(tensor, sums.CARRYING)
         node = g.producer(start)
         if g.is_standard(node, "GridSample"):
             layout = self._level(node)
@@ -146,17 +148,26 @@ class Reader:
         axes[axis] = (lay.fixed(lay.POINT, points, axes[axis][0].stride),)
         return lay.flat(axes)
 
-    def _weights(self, product: Node, samples: View) -> tuple[View, bool]:
-        (other,) = [tensor for tensor in product.inputs if tensor is not samples.tensor]
-        own, theirs = (self.sizes.shape(tensor)[::-1] for tensor in (samples.tensor, other))
-        pairs = zip(own, theirs, strict=False)
-        if len(theirs) > len(own) or any(
-            size not in (1, dim) and not self.sizes.exceeds_one(dim) for dim, size in pairs
-        ):
-            raise Declined("the samples may be repeated for several weights")
-        weights = self.tracer.operand(samples, other)
-        if weights.layout != lay.without(samples.layout, lay.CHANNEL):
+    def _product(self, found: sums.WeightedSum, layout: Layout) -> tuple[View, Layout]:
+        """The weights, and the layout of the product."""
+        full, shape = self.sizes.shape(found.samples), self.sizes.shape(found.weights)
+        labels = found.labels(len(full), len(shape))
+        if labels is None:
+            raise Declined(f"the equation of {g.label(found.product)!r} does not fit its inputs")
+        own, theirs, kept = labels
+        places = [own.index(label) if label in own else None for label in theirs]
+        for place, size in zip(places, shape, strict=True):
+            dim = 1 if place is None else full[place]
+            if size not in (1, dim) and not self.sizes.exceeds_one(dim):
+                raise Declined("the samples may be repeated for several weights")
+        weights = self.tracer.paired(View(found.samples, layout), found.weights, places)
+        if weights.layout != lay.without(layout, lay.CHANNEL):
             raise Declined("there is not just one weight for each query, head and point")
+        axes = dict(zip(own, self.tracer.axes(found.samples, layout), strict=True))
+        _require_points([axes[label] for label in own if label not in kept])
+        return weights, lay.flat(axes.get(label, ()) for label in kept)
+
+    def _weights(self, weights: View) -> tuple[View, bool]:
         views = list(self.tracer.sources(weights))
         last = views[-1]
         if g.is_standard(node := g.producer(last.tensor), "Softmax") and self._takes_softmax(last):
@@ -175,15 +186,30 @@ class Reader:
             return False
         return _holds_all_points([axes[g.node_of(view.tensor).attrs.get("axis", -1)]], view.layout)
 
-    def _summed(self, total: Node, product: Tensor, layout: Layout) -> Layout:
-        layout = self._carry(product, total.inputs[0], layout)
+    def _summed(self, found: sums.WeightedSum, layout: Layout) -> View:
+        """Levels and their points may be summed one after the other."""
+        total = found.total
+        if total is not found.product:
+            layout = self._reduced(found.product.outputs[0], total, layout)
+        while lay.named(layout, lay.POINT):
+            further = sums.next_sum(total.outputs[0])
+            if further is None or self.ctx.scope(further) is not self.ctx.scope(total):
+                raise Declined(_OTHER_SUM)
+            layout, total = self._reduced(total.outputs[0], further, layout), further
+        summed = sums.rounded(self.ctx, total)
+        if self.sizes.facts[summed].dtype != self.tracer.dtype:
+            raise Declined("its sums differ in their type")
+        return View(summed, layout)
+
+    def _reduced(self, start: Tensor, total: Node, layout: Layout) -> Layout:
+        layout = self._carry(start, total.inputs[0], layout)
         axes, given = self.tracer.axes(total.inputs[0], layout), g.optional_input(total, 1)
-        summed = self.sizes.facts[given].value if given else None
-        if summed is None or not summed.size:
+        listed = self.sizes.facts[given].value if given else None
+        if listed is None or not listed.size:
             raise Declined("the sum has no fixed axes")
-        if not _holds_all_points([axes[axis] for axis in summed.ravel()], layout):
-            raise Declined("the sum is not over the points of all levels, and those alone")
-        return lay.without(layout, lay.POINT)
+        summed = {axis % len(axes) for axis in listed.ravel().tolist()}
+        _require_points([axes[axis] for axis in summed])
+        return lay.flat(factors for axis, factors in enumerate(axes) if axis not in summed)
 
     def _result(self, summed: View) -> View:
         """Goes on through the transposes that bring the sum into the op's own order."""
@@ -245,6 +271,11 @@ def _moved_from(tensor: Tensor) -> list[Tensor]:
 def _joined_from(tensor: Tensor) -> list[Tensor]:
     node = g.producer(tensor)
     return node.inputs[:] if g.is_standard(node, "Concat") else _moved_from(tensor)
+
+
+def _require_points(summed: Axes) -> None:
+    if any(factor.name != lay.POINT for axis in summed for factor in axis):
+        raise Declined(_OTHER_SUM)
 
 
 def _holds_all_points(axes: Axes, layout: Layout) -> bool:

@@ -17,6 +17,7 @@ from onnx2trt_plugins.passes.fuse.attention.layout import Axes, Factor, Layout, 
 from onnx2trt_plugins.passes.fuse.attention.sizes import Sizes
 
 FLOATS = (np.dtype(np.float16), np.dtype(np.float32))
+_WIDE = (np.dtype(np.float32), np.dtype(np.float64))
 _DIVISIBLE = (lay.HEAD, lay.CHANNEL, lay.POINT, lay.COORDINATE)
 """The factors that have their true size in the check."""
 
@@ -73,7 +74,7 @@ class Tracer:
         if not g.is_standard(node, "Cast"):
             return g.is_standard(node, *RESHAPES)
         source, result = (self.facts[t].dtype for t in (node.inputs[0], node.outputs[0]))
-        return source is not None and source in FLOATS and result in (np.float32, self.dtype)
+        return source is not None and source in FLOATS and result in (*_WIDE, self.dtype)
 
     def forward(self, node: Node, layout: Layout) -> Layout:
         """The layout of a node's output, from that of its input."""
@@ -87,7 +88,8 @@ class Tracer:
     def sources(self, view: View, sliced: str = "") -> Iterator[View]:
         """The view, and the same elements in each tensor that they were moved from.
 
-        Slices are followed only along the factor that `sliced` names.
+        Slices are followed only along the factor that `sliced` names. References, which are cut
+        into coordinates, are also followed to before they were repeated.
         """
         while True:
             yield view
@@ -106,7 +108,15 @@ class Tracer:
             return lay.moved(view, node.inputs[0], self.record(node.inputs[0], before))
         if sliced and g.is_standard(node, "Slice", "Split", "Gather"):
             return self._whole(node, view, sliced)
+        if sliced == lay.COORDINATE and g.is_standard(node, "Expand", "Tile"):
+            return self._before_repeats(node, view)
         raise Declined("it is computed")
+
+    def _before_repeats(self, node: Node, view: View) -> View:
+        shapes = (self.sizes.shape(tensor)[::-1] for tensor in (node.inputs[0], view.tensor))
+        if any(size not in (1, repeated) for size, repeated in zip(*shapes, strict=False)):
+            raise Declined("it may repeat whole runs")
+        return self.operand(view, node.inputs[0])
 
     def _whole(self, node: Node, view: View, name: str) -> View:
         """The view of the tensor that this one is a range of."""
@@ -164,11 +174,15 @@ class Tracer:
 
     def operand(self, view: View, tensor: Tensor) -> View:
         """The view of a tensor that is broadcast to the given one."""
+        rank, own_rank = (len(self.sizes.shape(each)) for each in (view.tensor, tensor))
+        return self.paired(view, tensor, range(rank - own_rank, rank))
+
+    def paired(self, view: View, tensor: Tensor, places: Sequence[int | None]) -> View:
+        """The view of a tensor whose axes meet these of the given one; None is for a size of 1."""
         axes, full = self.axes(view.tensor, view.layout), self.sizes.shape(view.tensor)
-        shape = self.sizes.shape(tensor)
         own: Axes = []
-        for axis, dim in enumerate(shape, len(full) - len(shape)):
-            if dim == 1:
+        for axis, dim in zip(places, self.sizes.shape(tensor), strict=True):
+            if dim == 1 or axis is None:
                 own.append(())
             elif dim == full[axis] or self.sizes.exceeds_one(dim):
                 own.append(axes[axis])

@@ -6,10 +6,11 @@ import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 from onnx2trt_plugins.model.cpu_session import Session
 from onnx2trt_plugins.passes.fuse.attention import check, locations
-from tests.fuzz.fragments.attention import FAULTS, QUIRKS, Layer
+from tests.fuzz.fragments.attention import FAULTS, QUIRKS, SUMS, Layer
 from tests.fuzz.writer import FLOAT, Writer, onnx_type
 from tests.passes.graphs import normal, parse, rewrite
 
@@ -49,7 +50,7 @@ def fused(layer, dynamic=False, **sizes):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("reference", ["box", "point", "frozen", "none"])
+@pytest.mark.parametrize("reference", ["box", "repeated", "point", "frozen", "none"])
 @pytest.mark.parametrize(
     "layer",
     [
@@ -69,6 +70,53 @@ def test_a_layer_becomes_one_node(layer, reference, dynamic):
     assert bool(attributes.get("level_sizes")) != dynamic
     assert (attributes["reference"] == "none") == (reference == "none")
     assert result.ops["Transpose"] == len(layer.points)  # those that flatten the maps
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("layer", [Layer((2, 2), heads=2, width=2), Layer((3, 1), stacked=False)])
+@pytest.mark.parametrize("summed", SUMS[1:])
+def test_each_way_to_write_the_sum(summed, layer, dynamic):
+    result = fused(replace(layer, summed=summed), dynamic)
+    assert result.only(OP).attrs["softmax"] and result.ops["Transpose"] == len(layer.points)
+
+
+@pytest.mark.parametrize("equation", ["bdqp,bqp->bqp", "bdqp,bqp->bdp", "bdqp,bqp->bp"])
+def test_another_einsum_stays(equation):
+    text = f"""g (float[1,3,4,4] x, float[1,3,3,2] at, float[1,3,3] weights) => (float[] y) {{
+        samples = GridSample(x, at) y = Einsum<equation="{equation}">(samples, weights) }}"""
+    proto = onnx.shape_inference.infer_shapes(parse(text))
+    assert "the sum is not over the points" in rewrite(proto).reasons("declined")
+
+
+def test_a_linear_layer_on_samples_gets_no_finding():
+    text = """g (float[1,2,4,4] x, float[1,3,3,2] at) => (float[1,2,3,5] y) {
+        samples = GridSample(x, at) y = MatMul(samples, w) }"""
+    assert not rewrite(parse(text, w=normal(3, 5))).findings
+
+
+def test_references_in_float64_as_the_tracing_exporter_leaves_them():
+    def double(w, value):
+        return w.Cast(value, to=onnx.TensorProto.DOUBLE)
+
+    class Wide(Layer):
+        def _locations(self, w, queries, sides):
+            offsets = w.Div(self._project(w, queries, self.heads, 3, 4, 2), 8.0)
+            centres = np.random.default_rng(0).random((1, 6, 1, 3, 1, 2))
+            return w.Add(double(w, centres), double(w, offsets))
+
+        def _grids(self, w, locations, q):
+            grid = w.Sub(w.Mul(locations, double(w, 2.0)), double(w, 1.0))
+            return Layer(twist="raw_grid")._grids(w, grid, q)
+
+    proto, given = model(Wide()), feeds(Wide())
+    result = rewrite(proto)
+    assert result.only(OP).attrs["reference"] != "none"
+    for node in proto.graph.node:
+        if node.op_type == "GridSample":
+            node.attribute.append(helper.make_attribute("mode", "linear"))
+    proto.opset_import[0].version = 20  # the reference has no older GridSample
+    expected = ReferenceEvaluator(proto).run(None, given)
+    np.testing.assert_allclose(result.run(**given), expected, atol=1e-4)
 
 
 def test_the_scales_are_read_from_the_graph():
