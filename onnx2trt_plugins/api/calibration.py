@@ -1,6 +1,7 @@
 """The data on which `--fp16` and `--int8` try a model, and the judge of it: that of `compare`."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,13 +17,15 @@ from onnx2trt_plugins.api.options import CompareKeywords
 from onnx2trt_plugins.compare import feeds
 from onnx2trt_plugins.compare.criteria import Criteria
 from onnx2trt_plugins.compare.input_files import Item, read_sources
+from onnx2trt_plugins.compare.near_ties import TieBreaker
 from onnx2trt_plugins.compare.outputs import compare_outputs
 from onnx2trt_plugins.compare.results import Check
-from onnx2trt_plugins.compare.runners import score_thresholds, selects_boxes
+from onnx2trt_plugins.compare.runners import iou_thresholds, score_thresholds, selects_boxes
 from onnx2trt_plugins.errors import UsageError
 from onnx2trt_plugins.model.cpu_session import RunError
 from onnx2trt_plugins.model.model import Model
 from onnx2trt_plugins.model.profiles import Input, Profiles, opt_only
+from onnx2trt_plugins.passes.precision.heads import Heads, Result, Stage
 
 _FEWEST_INPUTS = 8
 _HELD_OUT = 4  # one input in this many
@@ -68,19 +71,33 @@ class InputCalibration:
     def error(
         self, expected: Mapping[str, Any], actual: Mapping[str, Any], precision: str
     ) -> float:
+        choices = self._choices(precision)
+        return min(max(map(_load, compare_outputs(expected, actual, one))) for one in choices)
+
+    def rounding_error(
+        self, stages: Sequence[Stage], expected: Result, run: Callable[[Heads], Result]
+    ) -> float:
+        error = math.inf
+        for criteria in self._choices("fp16"):
+            if error > 1:
+                checks = TieBreaker(stages, criteria, expected, run).quick_checks()
+                error = min(error, max(map(_load, checks)))
+        return error
+
+    def _choices(self, precision: str) -> list[Criteria]:
         graph = self.model.graph
         criteria = replace(
             self.criteria,
             precision=self.precision or precision,
             score_thresholds=self.criteria.score_thresholds or tuple(score_thresholds(graph)),
+            iou_thresholds=tuple(iou_thresholds(graph)),
             selects_boxes=selects_boxes(graph),
         )
         # Wider tolerances let more be converted. Narrower ones are for --verify to fail on.
         usual = replace(
             criteria, precision=precision, atol={}, rtol={}, iou=None, max_unmatched=None
         )
-        choices = [usual] if criteria == usual else [usual, criteria]
-        return min(max(map(_load, compare_outputs(expected, actual, one))) for one in choices)
+        return [usual] if criteria == usual else [criteria, usual]
 
     def shows_anything(self, outputs: Mapping[str, Any]) -> bool:
         return any(check.compared for check in compare_outputs(outputs, outputs, Criteria()))

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from onnx2trt_plugins.compare.criteria import DEFAULTS, LEAST_ATOL
+from onnx2trt_plugins.compare.criteria import DEFAULTS, HALVES, LEAST_ATOL
 from onnx2trt_plugins.compare.feeds import Feeds
 from onnx2trt_plugins.compare.runners import EngineSide, OnnxSide
 from onnx2trt_plugins.model import graph as g
@@ -14,8 +14,6 @@ from onnx2trt_plugins.model.analysis.inference import Facts
 from onnx2trt_plugins.model.cpu_session import RunError
 from onnx2trt_plugins.model.emulation import Probe, random_nodes
 from onnx2trt_plugins.model.graph import Node
-
-_HALVES = ("fp16", "bf16")
 
 
 def explain(
@@ -99,7 +97,7 @@ def _is_half(label: str, side: OnnxSide) -> bool:
 def _next_step(node: Node | None, a: OnnxSide, b: OnnxSide) -> str:
     if node is not None and g.is_standard(node, "TopK", "ArgMax", "ArgMin"):
         return "If near-equal scores swapped there, try real inputs, or name the boxes with --boxes"
-    if b.precision in _HALVES and a.precision != b.precision:
+    if b.precision in HALVES and a.precision != b.precision:
         step = "Convert the fp32 model with --fp16 and these inputs as --input"
         if node is None or not _is_half(g.label(node), b):
             return step

@@ -1,33 +1,39 @@
 """Running two files on the same inputs. With an engine, this runs in TensorRT's child process."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from polygraphy.logger import G_LOGGER
 
 from onnx2trt_plugins.compare import images
 from onnx2trt_plugins.compare.cause import explain
-from onnx2trt_plugins.compare.criteria import Criteria, coarsest
+from onnx2trt_plugins.compare.criteria import HALVES, Criteria, coarsest
 from onnx2trt_plugins.compare.feeds import Data, Feeds, cases
 from onnx2trt_plugins.compare.host.capture import plugin_nodes
+from onnx2trt_plugins.compare.near_ties import TieBreaker
 from onnx2trt_plugins.compare.outputs import compare_outputs
 from onnx2trt_plugins.compare.replay import replay
 from onnx2trt_plugins.compare.results import Case, Check, Comparison
 from onnx2trt_plugins.compare.runners import (
     EngineSide,
     OnnxSide,
+    iou_thresholds,
     is_engine,
     score_thresholds,
     selects_boxes,
 )
 from onnx2trt_plugins.engine import trt_import
 from onnx2trt_plugins.errors import ConversionError, UsageError
+from onnx2trt_plugins.model.analysis.inference import Facts
 from onnx2trt_plugins.model.graph import label
 from onnx2trt_plugins.model.io import onnx_file
 from onnx2trt_plugins.model.model import Model
+from onnx2trt_plugins.model.op_classes import DATA_MOVEMENT, LAYERS
 from onnx2trt_plugins.model.profiles import Input, Profiles
 from onnx2trt_plugins.model.shape_options import Shapes, read_profiles
+from onnx2trt_plugins.passes.precision import heads
 
 Side = OnnxSide | EngineSide
 
@@ -67,9 +73,13 @@ def compare_sides(a: Side, b: Side, job: CompareJob) -> Comparison:
     sampled = _sizes_are_sampled(inputs, profiles, job.data)
     if isinstance(a, OnnxSide) and isinstance(b, OnnxSide):
         b.noise = a.noise
+    stages = _tap_heads(a, b) if criteria.precision in HALVES else []
     with a, b:
         for name, feeds in cases(inputs, profiles, job.data):
-            checks = _run_both(a, b, feeds, criteria, comparison)
+            if stages and isinstance(a, OnnxSide) and isinstance(b, OnnxSide):
+                checks = _run_with_heads(a, b, feeds, criteria, stages, comparison)
+            else:
+                checks = _run_both(a, b, feeds, criteria, comparison)
             case = Case(name, {key: value.shape for key, value in feeds.items()}, checks)
             a_ran = (checks[0].method, checks[0].name) != ("run", "A")
             if sampled and not a_ran:
@@ -112,11 +122,57 @@ def _run_both(
         except ConversionError as error:
             return [Check(letter, "run", False, str(error))]
         comparison.engine_ran |= isinstance(side, EngineSide)
-    if extra := ", ".join(name for name in outputs["B"] if name not in outputs["A"]):
+    _note_extra(outputs["A"], outputs["B"], comparison)
+    return compare_outputs(outputs["A"], outputs["B"], criteria)
+
+
+def _note_extra(a: Collection[str], b: Collection[str], comparison: Comparison) -> None:
+    if extra := ", ".join(name for name in b if name not in a):
         note = f"Only B has these outputs, so none was checked: {extra}"
         if note not in comparison.notes:
             comparison.notes.append(note)
-    return compare_outputs(outputs["A"], outputs["B"], criteria)
+
+
+def _tap_heads(a: Side, b: Side) -> list[heads.Stage]:
+    """A's stages, if B has all their heads too. Each side is told to show them."""
+    if not (isinstance(a, OnnxSide) and isinstance(b, OnnxSide)) or a.noise or b.noise:
+        return []
+    stages = heads.stages(a.model.graph)
+    ours = {name: tensor for stage in stages for name, tensor in stage.heads.items()}
+    theirs = {label(n): n.outputs[0].name for n in b.model.graph.nodes if n.op in LAYERS}
+    if ours.keys() - theirs.keys():
+        return []
+    a.heads, b.heads = ours, {name: theirs[name] for name in ours}
+    return stages
+
+
+def _run_with_heads(
+    a: OnnxSide,
+    b: OnnxSide,
+    feeds: Feeds,
+    criteria: Criteria,
+    stages: list[heads.Stage],
+    comparison: Comparison,
+) -> list[Check]:
+    letter = "A"
+    try:
+        expected = a.run_with(feeds, {})
+        letter = "B"
+        run_b = partial(b.run_with, feeds)
+        checks = TieBreaker(stages, criteria, expected, run_b, partial(_rounds_later, b)).checks()
+    except UsageError:
+        raise
+    except ConversionError as error:
+        return [Check(letter, "run", False, str(error))]
+    _note_extra(expected[0], [tensor.name for tensor in b.model.graph.outputs], comparison)
+    return checks
+
+
+def _rounds_later(side: OnnxSide) -> bool:
+    """A file that is 16-bit throughout has near-ties even with A's heads."""
+    facts, exact = Facts(side.model), {*LAYERS, *DATA_MOVEMENT, "Cast"}
+    nodes = [node for node in heads.before_selections(side.model.graph) if node.op not in exact]
+    return any(str(facts[node.outputs[0]].dtype).endswith("float16") for node in nodes)
 
 
 def _shared_inputs(a: Side, b: Side) -> list[Input]:
@@ -154,8 +210,12 @@ def _profiles(inputs: list[Input], a: Side, b: Side, job: CompareJob) -> Profile
 def _criteria(a: Side, b: Side, job: CompareJob) -> Criteria:
     graphs = [side.model.graph for side in (a, b) if isinstance(side, OnnxSide)]
     thresholds = {value for graph in graphs for value in score_thresholds(graph)}
+    overlaps = {value for graph in graphs for value in iou_thresholds(graph)}
+    proposes = any(stage.proposes for graph in graphs[:1] for stage in heads.stages(graph))
     return replace(
         job.criteria,
+        iou_thresholds=tuple(sorted(overlaps)) if graphs else None,
+        flips="neighbour" if proposes else "explained",
         precision=job.precision or coarsest(a.precision, b.precision),
         score_thresholds=job.criteria.score_thresholds or tuple(sorted(thresholds)),
         selects_boxes=not graphs or any(map(selects_boxes, graphs)),

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -42,6 +42,7 @@ DEFAULTS = {
     "bf16": Defaults(Tolerance(5e-2, 5e-2), 0.85, 0.7, 0.1, 0.005),
     "int8": Defaults(Tolerance(1e-1, 1e-1), 0.8, 0.6, 0.2, 0.01),
 }
+HALVES = ("fp16", "bf16")
 EVERY_OUTPUT = ""
 LEAST_ATOL = 1e-6
 
@@ -60,6 +61,10 @@ class Criteria:
         iou: The least IoU of two boxes that match.
         max_unmatched: The share of detections that may differ with no excuse.
         score_thresholds: Scores under which the model drops a box.
+        iou_thresholds: Overlaps at which its NMS drops a box; None where they are not known.
+        flips: Which confident boxes may differ in fp16 and bf16, as part of `max_unmatched`: those
+            that a near-tie in the last NMS has `explained`; any that has a `neighbour`, where
+            near-ties among proposals cannot be seen; or `none`.
         boxes, scores, labels: The outputs that hold detections, each NAME or NAME[COLUMN].
             Without `boxes` they are recognized by their shapes, names and values.
         selects_boxes: Whether the model sorts or filters, so that an output can hold
@@ -73,6 +78,8 @@ class Criteria:
     iou: float | None = None
     max_unmatched: float | None = None
     score_thresholds: tuple[float, ...] = ()
+    iou_thresholds: tuple[float, ...] | None = None
+    flips: Literal["explained", "neighbour", "none"] = "explained"
     boxes: str | None = None
     scores: str | None = None
     labels: str | None = None
@@ -86,6 +93,10 @@ class Criteria:
     @property
     def least_iou(self) -> float:
         return self.defaults.iou if self.iou is None else self.iou
+
+    @property
+    def every_confident_box_counts(self) -> bool:
+        return self.precision in HALVES and self.flips != "neighbour"
 
     def may_differ(self, detections: int) -> int:
         share = self.defaults.max_unmatched if self.max_unmatched is None else self.max_unmatched

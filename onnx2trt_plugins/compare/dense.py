@@ -11,6 +11,7 @@ from onnx2trt_plugins.compare.tensors import compare_tensors, is_exact
 
 MOST_OUTLYING = 10
 """An outlier may be this many times as far off as other values."""
+_HEAD_OUTLYING = 3  # any one value of a head may be a confident box
 _FEWEST = 16  # fewer values than this show no scale of their own
 _MEDIANS = 4  # keeps a few large values from setting the scale
 _CLEAR = 2  # tolerances from 0, for a value to stand out
@@ -40,6 +41,25 @@ def compare_dense(name: str, a: np.ndarray, b: np.ndarray, criteria: Criteria) -
     x[~finite] = y[~finite] = 0
     load, message = _judge(x, y, tolerance, spare)
     return replace(check, passed=load <= 1, message=message, load=load)
+
+
+def head_load(a: np.ndarray, b: np.ndarray, criteria: Criteria) -> float:
+    """The error of a head's logits or offsets, as a share of what is allowed.
+
+    Boxes are chosen by how these values differ, so a large part that all share widens nothing.
+    """
+    finite = np.isfinite(a) & np.isfinite(b)
+    if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+        return math.inf
+    if not finite.any():
+        return 0.0
+    a, b = np.where(finite, a, 0), np.where(finite, b, 0)
+    atol, rtol = criteria.defaults.tolerance
+    size, errors = max(_root_mean_square(a), LEAST_ATOL / rtol), np.abs(b - a)
+    spread = np.abs(a - np.median(a))
+    allowed = min(atol, rtol * size) + rtol * np.maximum(spread, _scale(spread))
+    worst = float((errors / allowed).max())
+    return max(worst / _HEAD_OUTLYING, _root_mean_square(errors) / size / rtol)
 
 
 def _lost_foreground(a: np.ndarray, b: np.ndarray) -> float:

@@ -17,6 +17,7 @@ _MAX_MATCHED_KEPT = 300  # an image's matched boxes are kept only to be drawn
 _MAX_DENSE = 2**24  # larger tables are masks, which have a measure of their own
 _CONFIDENT = 0.3  # a query with such a score is a detection; the others are never shown
 _RESCORED = 3  # tolerances by which its scores may be off, as one of the share that may differ
+_FEW = 2  # boxes; near-ties may change so many, though they be all
 _MAX_WORK = 2_000_000  # pairs of an image's unpaired boxes to look at; the rest are only counted
 
 
@@ -79,11 +80,13 @@ class SetComparison:
             criteria.tolerance(layout.boxes.output),
             criteria.tolerance(self._scored) if self._scored else None,
             criteria.score_thresholds,
+            criteria.iou_thresholds,
         )
         self._boxes: list[Box] = []
         self._unmatched = {"A": 0, "B": 0}
         self._lost: list[Box] = []
         """Confident detections that the other side lacks."""
+        self._flipped = self._rescored_boxes = 0
         pairs = [np.zeros((2, 0), np.int64)]
         for image in np.union1d(self._a.image[self._a.used], self._b.image[self._b.used]):
             pairs.append(self._match_image(int(image)))
@@ -130,8 +133,13 @@ class SetComparison:
             self._record(
                 side, image, left[i : i + 1], "excused" if excused else "unmatched", reason
             )
-            if not excused and self._is_lost(left[i : i + 1], *context[1:]):
-                self._lost.append(self._boxes[-1])
+            if excused:
+                continue
+            self._rescored_boxes += self._matcher.is_rescored(left[i : i + 1], context[-1])
+            if left.scores[i] >= _CONFIDENT:
+                self._flipped += 1
+                if self._is_lost(left[i : i + 1], *context):
+                    self._lost.append(self._boxes[-1])
 
     def _record(
         self, side: Literal["A", "B"], image: int, one: Detections, fate: Fate, reason: str = ""
@@ -149,10 +157,11 @@ class SetComparison:
         unmatched = [box for box in self._boxes if box.fate == "unmatched"]
         first = next(iter(self._lost + unmatched), "")
         worst = max(self._unmatched.values())
-        allowed = self._criteria.may_differ(max(counts))
+        allowed = share = self._criteria.may_differ(max(counts))
         overflowed = self._a.not_finite != self._b.not_finite
         if self._criteria.max_unmatched is None and (self._too_many_lost() or overflowed):
             allowed = 0
+        drifted = self._rescored_boxes > 2 * share or worst > max(_FEW, max(counts) / 2)
         message = f"{len(a)} matched of {counts[0]} in A and {counts[1]} in B"
         if excused := sum(box.fate == "excused" for box in self._boxes):
             message += f", {excused} excused at a cut-off"
@@ -175,27 +184,36 @@ class SetComparison:
             tuple(histogram(errors).tolist()),
             tuple(self._boxes),
             load=max(worst / (allowed + 0.5), self._score_load(a.scores, b.scores)),
+            flipped=self._flipped if self._criteria.max_unmatched is None else 0,
+            only_choices=not (overflowed or drifted),
         )
 
-    def _is_confident(self, score: float) -> bool:
-        """The allowance is for NMS and for idle queries, not for the few that found something."""
-        return bool(self._layout.classes and score >= _CONFIDENT)
+    def _describes_the_box(self, name: str) -> bool:
+        """A query's classes and a box's angle do. Masks and keypoints have near-ties too."""
+        rotated = self._layout.centred and name == self._layout.boxes.output
+        return bool(self._layout.classes) or (rotated and self._criteria.every_confident_box_counts)
 
     def _too_many_lost(self) -> bool:
         """Of a fixed number of rows most are idle, and must not raise the allowance."""
-        if self._layout.classes:
+        if self._layout.classes or self._criteria.every_confident_box_counts:
             return bool(self._lost)
         lost = max(sum(box.side == side for box in self._lost) for side in "AB")
         confident = max(np.count_nonzero(x.all.scores >= _CONFIDENT) for x in (self._a, self._b))
         return lost > self._criteria.may_differ(int(confident))
 
-    def _is_lost(self, one: Detections, other: Detections, unpaired: Detections) -> bool:
-        if not one.scores[0] >= _CONFIDENT:
-            return False
-        if not self._layout.classes:
-            return not self._matcher.has_rival(one, other)
+    def _is_lost(
+        self, one: Detections, own: Detections, other: Detections, unpaired: Detections
+    ) -> bool:
+        """Whether rounding does not explain that a confident box has no partner."""
         lenient = replace(self._matcher, score_tolerance=self._rescored())
-        return not lenient.agree(one, unpaired).any()
+        if self._layout.classes:
+            return not lenient.agree(one, unpaired).any()
+        if not self._criteria.every_confident_box_counts:
+            return not self._matcher.has_rival(one, other)
+        if self._criteria.flips == "none":
+            return True
+        suppressed = self._matcher.was_suppressed(one, own, other, unpaired)
+        return not suppressed and not lenient.agree(one, unpaired).any()
 
     def _rescored(self) -> Tolerance:
         return Tolerance(*(_RESCORED * x for x in self._criteria.tolerance(self._scored or "")))
@@ -232,12 +250,14 @@ class SetComparison:
         return replace(check, message=f"matched detections: {check.message}")
 
     def _may_differ(self, name: str, rows: list[int], a: np.ndarray, b: np.ndarray) -> bool:
-        """Not by overflow, and not where a query found something."""
+        """Not by overflow, and not in what describes a confident box."""
         if is_exact(a):
             return True
         if any(np.any(np.isfinite(a[i]) != np.isfinite(b[i])) for i in rows):
             return False
-        found = [i for i in rows if self._is_confident(self._a.all.scores[self._rows_a[i]])]
+        if not self._describes_the_box(name):
+            return True
+        found = [i for i in rows if self._a.all.scores[self._rows_a[i]] >= _CONFIDENT]
         return bool(self._rescored().close(a[found], b[found]).all())
 
     def _row_agrees(self, a: np.ndarray, b: np.ndarray, tolerance: Tolerance) -> bool:

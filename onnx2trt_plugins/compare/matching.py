@@ -7,6 +7,7 @@ import numpy as np
 from onnx2trt_plugins.compare.criteria import Tolerance
 
 _RELATED_IOU = 0.3  # over this, two unpaired boxes with one score and label are one box that moved
+_MOST_CROWDED = 500  # of the best boxes, whose overlaps show the threshold of an unknown NMS
 _MOST_SEARCHED = 20_000  # more rows than this are a dense map, whose order is fixed
 
 
@@ -43,17 +44,26 @@ def _size(corners: np.ndarray) -> np.ndarray:
         return corners[..., 2:] - corners[..., :2]
 
 
+def _most_overlap(kept: Detections) -> float:
+    """The least that the threshold of the NMS which kept these can be."""
+    best = kept[np.argsort(-kept.scores)[:_MOST_CROWDED]]
+    overlaps = iou(best.corners[:, None], best.corners) * (best.labels[:, None] == best.labels)
+    return float(np.triu(overlaps, 1).max(initial=_RELATED_IOU))
+
+
 @dataclass(frozen=True)
 class Matcher:
     """Attributes:
     corner_tolerance: Boxes this close match whatever their IoU, which thin ones never reach.
     score_tolerance: None where there are no scores.
+    iou_thresholds: Those of the model's NMS; None where they are not known.
     """
 
     least_iou: float
     corner_tolerance: Tolerance
     score_tolerance: Tolerance | None
     score_thresholds: tuple[float, ...]
+    iou_thresholds: tuple[float, ...] | None = None
 
     def pair(self, a: Detections, b: Detections) -> np.ndarray:
         """For each detection of A the index of its partner in B, or -1: as many pairs as exist."""
@@ -121,7 +131,8 @@ class Matcher:
             return False, f"it is elsewhere on the other side (IoU {overlap[moved].max():.4f})"
         if (found := np.flatnonzero(in_place & alike)).size:
             return False, f"the other side scores it {unpaired.scores[found[0]]:.5g}"
-        if excuse := self._cut_off(float(one.scores[0]), own, other):
+        excuse = self._cut_off(float(one.scores[0]), own, other)
+        if excuse and np.isfinite(one.corners).all():
             return True, excuse
         return False, "the other side has no such box"
 
@@ -130,6 +141,33 @@ class Matcher:
         near = (iou(one.corners, other.corners) > _RELATED_IOU) & (other.scores > one.scores / 2)
         relabelled = self._same_place(one, other) & (one.labels != other.labels)
         return bool((near & ~relabelled).any())
+
+    def was_suppressed(
+        self, one: Detections, own: Detections, other: Detections, unpaired: Detections
+    ) -> bool:
+        """Whether a near-tie explains that the other side's NMS dropped it. Arguments as `judge`.
+
+        The box that won there either overlaps it by about the threshold, or is missing here.
+        """
+        limits = self.iou_thresholds
+        limits = (_most_overlap(own),) if limits is None else limits
+        if not limits:
+            return False
+        margin = 2 * self.corner_tolerance.rtol
+        overlap = iou(one.corners, other.corners)
+        alike = one.labels == other.labels
+        if self.iou_thresholds:  # it may suppress across classes
+            alike |= ~self._same_place(one, other)
+        may_win = alike & ((other.scores > one.scores) | self._same_score(one, other))
+        at_a_limit = (np.abs(overlap[:, None] - limits) <= margin).any(axis=1)
+        missing = np.isin(other.rows, unpaired.rows) & (overlap >= min(limits) - margin)
+        # Rounding changes a score, so a box with the very same one has only moved.
+        if one.scores[0] < 1 and np.count_nonzero(own.scores == one.scores) == 1:
+            may_win &= other.scores != one.scores
+        return bool((may_win & (at_a_limit | missing)).any())
+
+    def is_rescored(self, one: Detections, unpaired: Detections) -> bool:
+        return bool((self._same_place(one, unpaired) & (one.labels == unpaired.labels)).any())
 
     def _cut_off(self, score: float, own: Detections, other: Detections) -> str | None:
         if self.score_tolerance is None or not np.isfinite(score):

@@ -51,6 +51,8 @@ def compare_outputs(a: Mapping[str, Any], b: Mapping[str, Any], criteria: Criter
             earlier = checks.setdefault(check.name, check)
             if earlier and not check:
                 checks[check.name] = replace(earlier, passed=False, message=check.message)
+            if not check and not check.only_choices:
+                checks[check.name] = replace(checks[check.name], only_choices=False)
     for name in (name for name in a if name not in checks):
         if name not in b:
             checks[name] = Check(name, "values", False, f"B has only {', '.join(b)}")

@@ -48,6 +48,8 @@ class Check:
         histogram: Counts of absolute errors: exact, then one bin a decade (see tensors.py).
         node: The plugin node. In a Loop, `name` also says which pass.
         load: The error as a share of what is allowed, where that has a measure.
+        flipped: How many confident boxes have no partner, and no cut-off to excuse that.
+        only_choices: Whether the sides differ in which boxes they keep, and not in the values.
     """
 
     name: str
@@ -60,6 +62,8 @@ class Check:
     boxes: tuple[Box, ...] = ()
     node: str | None = None
     load: float = 0.0
+    flipped: int = 0
+    only_choices: bool = False
 
     def __bool__(self) -> bool:
         return self.passed

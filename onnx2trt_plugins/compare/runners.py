@@ -19,13 +19,14 @@ from onnx2trt_plugins.compare.feeds import Feeds
 from onnx2trt_plugins.engine import child, trt_import
 from onnx2trt_plugins.errors import ConversionError, UsageError
 from onnx2trt_plugins.model.analysis.thresholds import thresholds
-from onnx2trt_plugins.model.cpu_session import one_line, runtime_session
-from onnx2trt_plugins.model.emulation import Emulator, Probe, needs_emulation, noise_names
+from onnx2trt_plugins.model.cpu_session import RunError, one_line, runtime_session
+from onnx2trt_plugins.model.emulation import Emulator, Probe, Variant, needs_emulation, noise_names
 from onnx2trt_plugins.model.graph import Graph, all_nodes, is_plugin, is_standard
 from onnx2trt_plugins.model.io import onnx_file, profile_metadata
 from onnx2trt_plugins.model.precision import precision_of
 from onnx2trt_plugins.model.profiles import Input, Profile, Profiles, ShapeRange, graph_inputs
 from onnx2trt_plugins.ops import op_of
+from onnx2trt_plugins.passes.precision.heads import Heads, Result, run_with, selects
 
 _ENGINE_MAGIC = b"trt"  # after one letter, which differs between back ends
 _BF16 = np.dtype(ml_dtypes.bfloat16)
@@ -41,11 +42,13 @@ def is_engine(path: Path) -> bool:
 
 def selects_boxes(graph: Graph) -> bool:
     """Whether it sorts or filters, so that a rounding error can reorder its outputs."""
-    return any(
-        is_standard(node, "NonMaxSuppression", "TopK")
-        or (is_plugin(node) and op_of(node).reorders_rows)
-        for node in all_nodes(graph)
-    )
+    return any(map(selects, graph.nodes))
+
+
+def iou_thresholds(graph: Graph) -> set[float]:
+    ours = {op_of(node).iou_cutoff for node in filter(is_plugin, all_nodes(graph))}
+    native = {t.value for t in thresholds(graph) if t.kind == "IoU"}
+    return native | {value for value in ours if value is not None}
 
 
 def score_thresholds(graph: Graph) -> set[float]:
@@ -69,6 +72,9 @@ class OnnxSide:
         self.profiles = Profiles(shapes, [{} for _ in shapes])
         self.noise = noise_names(self.model)
         """The results of random nodes, in the order in which they get their seeds."""
+        self.heads: dict[str, str] = {}
+        """The tensors that `run_with` shows and replaces, by their nodes' labels."""
+        self._variant: Variant | None = None
 
     def __enter__(self) -> "OnnxSide":
         with ExitStack() as stack:
@@ -81,13 +87,13 @@ class OnnxSide:
         return self
 
     def _start(self, stack: ExitStack) -> Callable[[Feeds], Mapping[str, Any]]:
-        if not needs_emulation(self.model):
+        if not needs_emulation(self.model) and not self.heads:
             # It looks for external data beside the path that it is given.
             beside = self.model.storage.folder == self.path.parent
             if runtime := runtime_session(self.path if beside else self.path.resolve()):
                 runner = stack.enter_context(OnnxrtRunner(runtime, name=str(self.path)))
                 return lambda feeds: runner.infer(feeds, check_inputs=False)
-        variant = self._emulator(stack).variant()
+        self._variant = variant = self._emulator(stack).variant(tapped=self.heads.values())
         return lambda feeds: variant.run(feeds)[0]
 
     def _emulator(self, stack: ExitStack) -> Emulator:
@@ -95,6 +101,7 @@ class OnnxSide:
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+        self._variant = None
         del self._run
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
@@ -102,6 +109,14 @@ class OnnxSide:
             return dict(self._run(typed(feeds, self.inputs)))
         except Exception as error:
             raise ConversionError(f"{self.path} does not run: {one_line(error)}") from error
+
+    def run_with(self, feeds: Feeds, given: Heads) -> Result:
+        """The outputs when these heads' readers get the given values, and the heads' own."""
+        assert self._variant
+        try:
+            return run_with(self._variant, self.heads, typed(feeds, self.inputs), given)
+        except RunError as error:
+            raise ConversionError(f"{self.path} does not run: {error}") from error
 
     def probe(self, feeds: Feeds, names: Collection[str]) -> dict[str, Probe]:
         """Runs once more, to look at these tensors."""

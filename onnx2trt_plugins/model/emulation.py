@@ -54,7 +54,7 @@ class Probe:
     peak: float
     """The largest magnitude."""
     samples: np.ndarray
-    """Evenly spaced values; all those of a small tensor."""
+    """Evenly spaced values; all those of a small tensor, or of a tapped one, in its shape."""
 
 
 def random_nodes(model: Model) -> list[Node]:
@@ -94,8 +94,12 @@ class Emulator:
         narrowed: Sequence[Narrowed] = (),
         probed: Collection[str] = (),
         edit: Callable[[onnx.GraphProto], None] | None = None,
+        tapped: Collection[str] = (),
     ) -> Variant:
-        """The model as if these nodes were fp16 too. Only the main graph's tensors are probed."""
+        """The model as if these nodes were fp16 too. Only the main graph's tensors are probed.
+
+        A run gives the `tapped` floats whole, and may replace them.
+        """
         proto = onnx.ModelProto()
         proto.CopyFrom(self._proto)
         if edit:
@@ -111,8 +115,9 @@ class Emulator:
         writer = _Writer(rounded, reads, self._seeds, numbers)
         inputs, outputs = _half_types(proto.graph.input), _half_types(proto.graph.output)
         writer.widen_model(proto)
+        _tap(proto.graph, tapped)
         onnx.save(proto, self._path)
-        return Variant(self._path, inputs, outputs, writer.probes)
+        return Variant(self._path, inputs, outputs, writer.probes, tapped)
 
 
 class Variant:
@@ -122,7 +127,9 @@ class Variant:
         half_inputs: Mapping[str, np.dtype],
         half_outputs: Mapping[str, np.dtype],
         probes: Mapping[str, Sequence[str]],
+        tapped: Collection[str],
     ) -> None:
+        self._tapped = tapped
         self._half_inputs, self._half_outputs, self._probes = half_inputs, half_outputs, probes
         try:
             runtime = runtime_session(path, in_file_order=True)
@@ -142,9 +149,18 @@ class Variant:
         """Otherwise ONNX's reference runs it, which is far slower."""
         return self._reference is None
 
-    def run(self, feeds: Mapping[str, np.ndarray]) -> tuple[dict[str, Any], dict[str, Probe]]:
-        """The outputs in their declared types, and the probes in running order."""
-        given = dict(feeds)
+    def run(
+        self, feeds: Mapping[str, np.ndarray], replaced: Mapping[str, np.ndarray] | None = None
+    ) -> tuple[dict[str, Any], dict[str, Probe]]:
+        """The outputs in their declared types, and the probes.
+
+        The readers of a tapped tensor get its value in `replaced`; its probe has the model's own.
+        """
+        given, replaced = dict(feeds), replaced or {}
+        for name in self._tapped:
+            _, value, switch = _tap_names(name)
+            given[value] = replaced.get(name, np.zeros((), np.float32))
+            given[switch] = np.asarray(name in replaced)
         for name, dtype in self._half_inputs.items():
             given[name] = feeds[name].astype(dtype).astype(np.float32)
         try:
@@ -158,9 +174,28 @@ class Variant:
         for name, parts in self._probes.items():
             shape, peak, samples = map(outputs.pop, parts)
             probes[name] = Probe(tuple(shape.tolist()), max(float(peak), 0.0), samples)
+        for name in self._tapped:
+            whole = outputs.pop(_tap_names(name)[0])
+            probes[name] = Probe(whole.shape, float(np.abs(whole).max(initial=0)), whole)
         for name, dtype in self._half_outputs.items():
             outputs[name] = outputs[name].astype(dtype)
         return outputs, probes
+
+
+def _tap_names(name: str) -> list[str]:
+    return [f"{_PREFIX}.{role}.{name}" for role in ("own", "given", "switch")]
+
+
+def _tap(graph: onnx.GraphProto, names: Collection[str]) -> None:
+    for index in reversed(range(len(graph.node) if names else 0)):
+        node = graph.node[index]
+        if node.output and (name := node.output[0]) in names:
+            own, given, switch = _tap_names(name)
+            node.output[0] = own
+            graph.node.insert(index + 1, helper.make_node("Where", [switch, given, own], [name]))
+            graph.input.append(helper.make_tensor_value_info(given, TensorProto.FLOAT, None))
+            graph.input.append(helper.make_tensor_value_info(switch, TensorProto.BOOL, []))
+            graph.output.append(onnx.ValueInfoProto(name=own))
 
 
 def _half_types(infos: Sequence[onnx.ValueInfoProto]) -> dict[str, np.dtype]:

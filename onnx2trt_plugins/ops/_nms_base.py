@@ -90,6 +90,10 @@ class Suppression(Decoding):
         return None if self.score_test == "none" else self.score_threshold
 
     @property
+    def iou_cutoff(self) -> float | None:
+        return self.iou_threshold
+
+    @property
     def takes_logits(self) -> bool:
         return self.activation != "none"
 

@@ -128,6 +128,11 @@ class Op:
         return None
 
     @property
+    def iou_cutoff(self) -> float | None:
+        """The overlap above which it drops a box, if it drops any."""
+        return None
+
+    @property
     def has_size_tensor(self) -> bool:
         """Whether the last output is a size tensor. Such an op has the field `typical_size`."""
         return False

@@ -84,6 +84,10 @@ class BoxNms(Op):
         return None if self.score_test == "none" else self.score_threshold
 
     @property
+    def iou_cutoff(self) -> float | None:
+        return self.iou_threshold
+
+    @property
     def has_size_tensor(self) -> bool:
         return not self.padded
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from onnx2trt_plugins.model.profiles import Profile
+
+if TYPE_CHECKING:
+    from onnx2trt_plugins.passes.precision.heads import Heads, Result, Stage
 
 Case = tuple[str, float, Mapping[str, Any]]
 """Its name, the share of the cases before it, and its values."""
@@ -25,6 +28,11 @@ class Calibration(Protocol):
         self, expected: Mapping[str, Any], actual: Mapping[str, Any], precision: str
     ) -> float:
         """As a share of what is allowed."""
+
+    def rounding_error(
+        self, stages: Sequence[Stage], expected: Result, run: Callable[[Heads], Result]
+    ) -> float:
+        """As `error` for fp16, less the near-ties that go when `run` gets the expected heads."""
 
     def shows_anything(self, outputs: Mapping[str, Any]) -> bool: ...
 

@@ -18,7 +18,7 @@ from onnx2trt_plugins.model.graph import Tensor
 from onnx2trt_plugins.model.multiply_adds import multiply_adds
 from onnx2trt_plugins.passes.context import Context
 from onnx2trt_plugins.passes.options import Calibration
-from onnx2trt_plugins.passes.precision import blame
+from onnx2trt_plugins.passes.precision import blame, heads
 from onnx2trt_plugins.passes.precision.graph_rules import LARGEST, SMALLEST, Reasons
 
 Plan = Callable[[Container[int]], list[Narrowed]]
@@ -49,6 +49,9 @@ class _Run:
         self._model, self._data, self._plan, self._emulator = ctx.model, data, plan, emulator
         self.kept = kept
         self._probed = {tensor.name for member in plan(kept) for tensor in _narrowed(member)}
+        # A second run would draw other random values.
+        self._stages = [] if random_nodes(ctx.model) else heads.stages(ctx.model.graph)
+        self._heads = {label: name for s in self._stages for label, name in s.heads.items()}
         self._variants: dict[str, Variant] = {}
         self._show: Callable[[str], None] = lambda step: None
 
@@ -83,7 +86,9 @@ class _Run:
     ) -> Variant:
         # A session's random nodes go on from its last run, and both sides must start alike.
         if key not in self._variants or random_nodes(self._model):
-            self._variants[key] = self._emulator.variant(members, probed)
+            self._variants[key] = self._emulator.variant(
+                members, probed, tapped=self._heads.values()
+            )
         if not self._variants[key].in_onnx_runtime:
             raise RunError("ONNX Runtime has no kernel for one of its nodes")
         return self._variants[key]
@@ -97,15 +102,18 @@ class _Run:
         """Keeps nodes until this case passes. Tells whether its outputs showed anything."""
         self._keep(_out_of_range(self._plan(self.kept), probes))
 
+        result = expected, {label: probes[name].samples for label, name in self._heads.items()}
+
         def error_of(variant: Variant) -> float:
+            run = functools.partial(heads.run_with, variant, self._heads, feeds)
             try:
-                return self._data.error(expected, variant.run(feeds)[0], "fp16")
+                return self._data.rounding_error(self._stages, result, run)
             except RunError:  # as where a NaN becomes an index
                 return math.inf
 
         def trial(members: Sequence[Narrowed]) -> float:
             self._show("finding what spoils the outputs")
-            return error_of(self._emulator.variant(members))
+            return error_of(self._emulator.variant(members, tapped=self._heads.values()))
 
         members = self._plan(self.kept)
         if members and (error := error_of(self._variant("fp16", members))) > 1:
