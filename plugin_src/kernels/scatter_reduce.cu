@@ -5,7 +5,9 @@
 #include <cuda_fp16.h>
 
 #include <algorithm>
+#include <cub/block/block_radix_sort.cuh>
 #include <cub/device/device_radix_sort.cuh>
+#include <cub/thread/thread_search.cuh>
 #include <type_traits>
 
 #include "base/workspace.h"
@@ -20,6 +22,9 @@ namespace {
 constexpr int kThreads = 256;  // fills a multiprocessor of every supported GPU with whole blocks
 // Few enough that atomics end sooner than a sort would, even if all meet in one place (heuristic).
 constexpr int64_t kFewAtomics = 1 << 15;
+// Up to this many are sorted in two launches, as runs that are then merged. CUB takes five or more.
+constexpr int64_t kFewRows = 1 << 16;
+constexpr int kRunThreads = 512, kRunItems = 4, kRun = kRunThreads * kRunItems;
 // A list of up to this many is folded one by one, and so rounds as ONNX Runtime's does.
 constexpr uint32_t kLongestInOrder = 512;
 // A thread folds under 2 * kFanIn items of each level. Each level costs a launch.
@@ -96,6 +101,56 @@ __global__ void __launch_bounds__(kThreads) makeKeys(const __grid_constant__ Sca
   if (i >= args.rows) return;
   keys[i] = targetOf(args.indices, i, args.targets);
   rows[i] = i;
+}
+
+// Each block sorts a run of the updates; those past the last run only clear spans.
+__global__ void __launch_bounds__(kRunThreads)
+    sortRuns(const __grid_constant__ ScatterArgs args, int bits, uint32_t* keys, uint32_t* rows,
+             uint2* spans) {
+  using Sort = cub::BlockRadixSort<uint32_t, kRunThreads, kRunItems, uint32_t>;
+  __shared__ Sort::TempStorage storage;
+  triggerDependentLaunch();
+  const uint32_t first = blockIdx.x * kRun;
+  for (uint32_t i = first + threadIdx.x; i < min(first + kRun, args.targets); i += kRunThreads)
+    spans[i] = {};
+  if (first >= args.rows) return;
+  uint32_t ownKeys[kRunItems], ownRows[kRunItems];
+#pragma unroll
+  for (int i = 0; i < kRunItems; ++i) {
+    const uint32_t row = ownRows[i] = first + threadIdx.x * kRunItems + i;
+    ownKeys[i] = row < args.rows ? targetOf(args.indices, row, args.targets) : args.targets;
+  }
+  Sort(storage).SortBlockedToStriped(ownKeys, ownRows, 0, bits);
+#pragma unroll
+  for (int i = 0; i < kRunItems; ++i) {
+    const uint32_t place = first + i * kRunThreads + threadIdx.x;
+    if (place >= args.rows) break;
+    keys[place] = ownKeys[i];
+    rows[place] = ownRows[i];
+  }
+}
+
+// An update's place is the number that come before it in all runs. A block takes 32 updates, and
+// each of its warps searches some of the runs.
+__global__ void __launch_bounds__(kThreads)
+    mergeRuns(Lists runs, uint32_t count, uint32_t* keys, uint32_t* rows) {
+  __shared__ uint32_t counts[kThreads / 32][32];
+  triggerDependentLaunch();
+  waitForPreviousKernel();
+  const uint32_t lane = threadIdx.x % 32, warp = threadIdx.x / 32, i = blockIdx.x * 32 + lane;
+  const uint32_t key = runs.keys[min(i, count - 1)], ownRun = i / kRun * kRun;
+  uint32_t before = 0;
+  for (uint32_t run = warp * kRun; run < count; run += kThreads / 32 * kRun) {
+    const uint32_t limit = key + (run < ownRun);  // an earlier run wins a tie
+    before +=
+        run == ownRun ? i - run : cub::LowerBound(runs.keys + run, min(count - run, kRun), limit);
+  }
+  counts[warp][lane] = before;
+  __syncthreads();
+  if (warp > 0 || i >= count) return;
+  for (int other = 1; other < kThreads / 32; ++other) before += counts[other][lane];
+  keys[before] = key;
+  rows[before] = runs.rows[i];
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -315,12 +370,26 @@ unsigned blocksFor(int64_t threads) {
   return blocks;
 }
 
-Lists sortUpdates(const ScatterArgs& args, Scratch& scratch, cudaStream_t stream) {
+void sortFew(const ScatterArgs& args, int bits, Scratch& scratch, cudaStream_t stream) {
+  const Lists runs{scratch.keys.Current(), scratch.rows.Current(), scratch.spans};
+  sortRuns<<<ceilDiv(std::max(args.rows, args.targets), kRun), kRunThreads, 0, stream>>>(
+      args, bits, scratch.keys.Current(), scratch.rows.Current(), scratch.spans);
+  if (args.rows <= kRun) return;
+  scratch.keys.selector = scratch.rows.selector = 1;
+  launchDependent(mergeRuns, ceilDiv(args.rows, 32), kThreads, 0, stream, runs, args.rows,
+                  scratch.keys.Current(), scratch.rows.Current());
+}
+
+void sortMany(const ScatterArgs& args, int bits, Scratch& scratch, cudaStream_t stream) {
   makeKeys<<<blocksFor(std::max(args.rows, args.targets)), kThreads, 0, stream>>>(
       args, scratch.keys.Current(), scratch.rows.Current(), scratch.spans);
-  const int bits = 32 - __builtin_clz(args.targets);
   checkCuda(cub::DeviceRadixSort::SortPairs(scratch.sort, scratch.sortBytes, scratch.keys,
                                             scratch.rows, args.rows, 0, bits, stream));
+}
+
+Lists sortUpdates(const ScatterArgs& args, Scratch& scratch, cudaStream_t stream) {
+  const int bits = 32 - __builtin_clz(args.targets);
+  (args.rows <= kFewRows ? sortFew : sortMany)(args, bits, scratch, stream);
   const Lists lists{scratch.keys.Current(), scratch.rows.Current(), scratch.spans};
   launchDependent(findSpans, blocksFor(args.rows), kThreads, 0, stream, lists, args.rows,
                   args.targets);

@@ -57,7 +57,10 @@ def test_nd(seed):
     )
 
 
-@pytest.mark.parametrize(("targets", "rows"), [(1, 512), (256, 5000), (70_000, 200_000)])
+@pytest.mark.parametrize(
+    ("targets", "rows"),
+    [(1, 512), (9, 2048), (9, 2049), (256, 5000), (300, 65_536), (90_000, 3000), (70_000, 200_000)],
+)
 def test_a_sum_has_the_bits_of_one_in_order(targets, rows):
     rng = np.random.default_rng(0)
     inputs = [values(rng, (targets, 4)), rng.integers(targets, size=rows), values(rng, (rows, 4))]
