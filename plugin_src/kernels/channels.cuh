@@ -46,6 +46,13 @@ struct ChannelSums {
     for (float& sum : sums) sum *= factor;
   }
 
+  __device__ bool finite() const {
+    float total = 0.0f;
+#pragma unroll
+    for (const float sum : sums) total += sum;
+    return isfinite(total);
+  }
+
   // Past the caches, which the inputs need.
   __device__ void store(T* address) const {
     using Bits = typename Channels<T, Count>::Bits;

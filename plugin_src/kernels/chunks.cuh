@@ -17,6 +17,13 @@ __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// The same for whole, aligned chunks, from compute capability 9.0.
+__device__ inline void prefetchRange(const void* first, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+#endif
+}
+
 // A chunk that holds copies of `value`.
 template <typename T>
 __host__ __device__ uint4 repeated(T value) {

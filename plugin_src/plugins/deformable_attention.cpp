@@ -1,4 +1,4 @@
-#include "kernels/deformable_attention.h"
+#include "kernels/attention/attention.h"
 
 #include <cmath>
 

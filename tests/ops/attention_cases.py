@@ -5,15 +5,20 @@ import numpy as np
 from onnx2trt_plugins.ops import DeformableAttention
 
 
-def draw(seed, queries=None):
-    """Every attribute, size and type drawn at random. A third have a query for each cell."""
+def draw(seed, queries=None, *, sizes=None, points=(1, 3, 4, 4, 6, 19), shape=None):
+    """Every attribute, size and type drawn at random. A third have a query for each cell.
+
+    `shape` fixes the images, the heads and their width.
+    """
     rng = np.random.default_rng(seed)
-    levels = int(rng.choice([1, 3, 4, 8]))
-    sizes = rng.integers(1, rng.choice([4, 24]), (levels, 2))
+    if sizes is None:
+        levels = int(rng.choice([1, 3, 4, 8]))
+        sizes = rng.integers(1, rng.choice([4, 24]), (levels, 2))
+    sizes, levels = np.array(sizes), len(sizes)
     reference = str(rng.choice(["none", "point", "box"]))
     scaled = reference != "none" and rng.integers(2)
     op = DeformableAttention(
-        points=tuple(rng.choice([1, 3, 4, 4, 6, 19], levels).tolist()),
+        points=tuple(rng.choice(points, levels).tolist()),
         level_sizes=tuple(sizes.ravel().tolist()) if rng.integers(2) else (),
         softmax=bool(rng.integers(2)),
         reference=reference,
@@ -21,6 +26,7 @@ def draw(seed, queries=None):
     )
     images, heads, cells = rng.integers(1, 4), rng.choice([1, 3, 8]), sizes.prod(1).sum()
     width = rng.choice([1, 5, 8, 16, 24, 32, 32, 72])
+    images, heads, width = shape or (images, heads, width)
     queries = queries or (cells if seed % 3 == 0 else rng.integers(1, 90))
     by_point = images, queries, heads, sum(op.points)
     floats = [
@@ -29,8 +35,8 @@ def draw(seed, queries=None):
         rng.standard_normal(by_point) * (3 if op.softmax else 1 / by_point[-1]),
     ]
     if reference != "none":
-        shape = rng.choice([1, images]), queries, rng.choice([1, levels])
-        floats.append(rng.random((*shape, 4 if reference == "box" else 2)))
+        by_level = rng.choice([1, images]), queries, rng.choice([1, levels])
+        floats.append(rng.random((*by_level, 4 if reference == "box" else 2)))
     inputs = [x.astype(rng.choice([np.float32, np.float16])) for x in floats]
     if not op.level_sizes:
         inputs.append(sizes.astype(rng.choice([np.int32, np.int64])))
@@ -66,9 +72,9 @@ def expected(op, inputs):
     return total
 
 
-def with_wild_locations(seed):
+def with_wild_locations(seed, **fixed):
     """The op, and inputs with locations that are huge or not finite."""
-    op, (values, locations, *rest) = draw(seed)
+    op, (values, locations, *rest) = draw(seed, **fixed)
     rng = np.random.default_rng(seed)
     locations = locations.astype(np.float32)
     chosen = rng.random(locations.shape) < 0.2

@@ -1,11 +1,13 @@
-// A team of neighbouring lanes computes one head of one query. Each lane locates a point for the
-// whole team, and each sums 16 bytes of channels. When queries are few, a team has several slices
-// that share out the points, so that more loads are under way at once.
+// The kernel for any sizes. A team of neighbouring lanes computes one head of one query. Each lane
+// locates a point for the whole team, and each sums 16 bytes of channels. When queries are few, a
+// team has several slices that share out the points, so that more loads are under way at once.
 #include <algorithm>
 
+#include "kernels/attention/attention.h"
+#include "kernels/attention/four_points.h"
+#include "kernels/attention/sampling.cuh"
 #include "kernels/channels.cuh"
 #include "kernels/chunks.cuh"
-#include "kernels/deformable_attention.h"
 #include "kernels/divisor.cuh"
 #include "kernels/launch.cuh"
 #include "kernels/warp.cuh"
@@ -19,7 +21,6 @@ constexpr int kBatch = 2;        // points that a thread loads at once; 1 and 4 
 constexpr int kRounds = 2;       // points that a lane locates at once; 1 is 5% slower
 constexpr int kEnoughThreads =
     1 << 16;  // half a wave; from here on, slices cost more than they gain
-constexpr int kMaxGridSide = 65535;
 
 // How the work is dealt out. A column is as many channels of a head as a slice has room for.
 struct Plan {
@@ -44,85 +45,9 @@ struct Round {
   __device__ static int slot(uint32_t thread) { return thread + thread / 8; }
 };
 
-struct alignas(16) Level {
-  int32_t height, width, firstCell, pointsEnd;
-};
-
-// The values of a FloatInput from some element on.
-struct FloatRow {
-  const void* first;
-  bool half;
-
-  __device__ FloatRow(FloatInput input, uint32_t row, uint32_t length)
-      : first(static_cast<const char*>(input.data) +
-              uint64_t{row} * (length * (input.half ? 2 : 4))),
-        half(input.half) {}
-
-  __device__ float operator[](uint32_t index) const {
-    if (half) return __ldg(static_cast<const __half*>(first) + index);
-    return __ldg(static_cast<const float*>(first) + index);
-  }
-
-  template <bool kAligned>
-  __device__ float2 pair(uint32_t index) const {
-    if (!kAligned) return {(*this)[2 * index], (*this)[2 * index + 1]};
-    if (half) return __half22float2(__ldg(static_cast<const __half2*>(first) + index));
-    return __ldg(static_cast<const float2*>(first) + index);
-  }
-};
-
-__device__ int64_t side(const AttentionArgs& args, int index) {
-  return args.levelSizes64 ? static_cast<const int64_t*>(args.levelSizes)[index]
-                           : static_cast<const int32_t*>(args.levelSizes)[index];
-}
-
-// By the first warp.
-__device__ void tabulateLevels(const AttentionArgs& args, Level* levels) {
-  const int i = min(static_cast<int>(threadIdx.x), args.levelCount - 1);
-  const int64_t height = args.levelSizes ? side(args, 2 * i) : args.levels[i].height;
-  const int64_t width = args.levelSizes ? side(args, 2 * i + 1) : args.levels[i].width;
-  const bool sane = min(height, width) > 0 && max(height, width) <= kMaxAttentionSide &&
-                    height * width <= args.cells;
-  const uint32_t cells = sane ? height * width : 0, end = warpInclusiveSum(cells);
-  if (threadIdx.x >= args.levelCount) return;
-  Level level{0, 0, 0, args.levels[i].pointsEnd};
-  if (sane && end <= args.cells) {
-    level.height = height;
-    level.width = width;
-    level.firstCell = end - cells;
-  }
-  levels[i] = level;
-}
-
-// A location, or an offset from the reference, in cells of its level.
-template <bool kAligned>
-__device__ float2 inCells(const AttentionArgs& args, uint32_t query, int levelIndex,
-                          const Level& level, float2 given) {
-  const float width = level.width, height = level.height;
-  if (args.reference == Reference::kNone) return {given.x * width, given.y * height};
-  const bool box = args.reference == Reference::kBox;
-  const uint32_t image = min(blockIdx.z, args.referenceImages - 1);
-  const FloatRow row(args.references, image * args.queries + query,
-                     args.referenceLevels * (box ? 4 : 2));
-  const uint32_t own = min(levelIndex, args.referenceLevels - 1);
-  const float2 centre = row.pair<kAligned>(box ? 2 * own : own);
-  if (box) {
-    const float2 size = row.pair<kAligned>(2 * own + 1);
-    given = {given.x * size.x * width, given.y * size.y * height};
-  }
-  const float scale = args.levels[levelIndex].offsetScale;
-  return {centre.x * width + given.x * scale, centre.y * height + given.y * scale};
-}
-
-// Counted from the first cell's centre. As in ONNX Runtime, NaN and what is too large for an index
-// stand for the map's first edge.
-__device__ float cellCoordinate(float fromEdge, uint32_t side) {
-  const float usable = fabsf(fromEdge) < 0x1p62f ? fromEdge : 0.0f;
-  return fminf(fmaxf(usable - 0.5f, -2.0f), side);
-}
-
 __device__ Corners locate(const Level& level, float2 at, float weight, uint32_t pieces) {
-  const float x = cellCoordinate(at.x, level.width), y = cellCoordinate(at.y, level.height);
+  const float x = fminf(fmaxf(at.x, -2.0f), level.width),
+              y = fminf(fmaxf(at.y, -2.0f), level.height);
   const float across = x - floorf(x), down = y - floorf(y);
   const uint32_t column = __float2int_rd(x), row = __float2int_rd(y);
   const bool left = column < level.width, right = column + 1 < level.width;
@@ -141,16 +66,14 @@ template <int Lanes, typename T, int Count>
 __device__ __forceinline__ void addPoints(ChannelSums<T, Count>& sums, const Round& round, int slot,
                                           int count, const T* values) {
   constexpr int kAtOnce = std::min(kBatch, Lanes);
-  Channels<T, Count> corners[kAtOnce][4];
 #pragma unroll
   for (int first = 0; first < Lanes; first += kAtOnce) {
     if (first > 0 && first >= count) break;
+    Channels<T, Count> corners[kAtOnce][4];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int4 at = round.cells[slot + first + i];
       const int each[] = {at.x, at.y, at.z, at.w};
-      // A corner that is outside has no weight, so what it holds from an earlier point may stay. If
-      // that is not finite, neither is the sum so far.
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
         if (each[k] >= 0) corners[i][k].load(values, each[k]);
@@ -232,8 +155,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
         Level level = levels[levelIndex];
         while (point >= level.pointsEnd) level = levels[++levelIndex];
         if (args.softmax) total += shares[r] = __expf(shares[r] - largest);
-        own = locate(level, inCells<kAligned>(args, query, levelIndex, level, given[r]), shares[r],
-                     cellValues / Count);
+        const Frame frame = frameOf<kAligned>(args, query, levelIndex, level);
+        own = locate(level, frame.place(given[r]), shares[r], cellValues / Count);
       }
       rounds[r].cells[ownSlot] = own.cells;
       rounds[r].weights[ownSlot] = own.weights;
@@ -285,6 +208,7 @@ void launchFor(const AttentionArgs& args, cudaStream_t stream) {
                      (misalignment(args.values.data) | misalignment(args.output) |
                       misalignment(args.locations.data) | misalignment(args.references.data)) == 0;
   if (!whole) return launchAttend<T, 1, 8>(args, stream);
+  if (suitsFourPoints(args)) return attendFourPoints(args, stream);
   if (args.headWidth <= 2 * kCount) return launchAttend<T, kCount, 2>(args, stream);
   if (args.headWidth <= 4 * kCount) return launchAttend<T, kCount, 4>(args, stream);
   launchAttend<T, kCount, 8>(args, stream);
