@@ -43,6 +43,10 @@ class Editor:
         g.set_input(node, index, tensor)
         self._changed()
 
+    def add_input(self, node: Node, tensor: Tensor) -> None:
+        node.inputs.append(tensor)
+        self._changed()
+
     def set_result(self, graph: Graph, index: int, tensor: Tensor) -> None:
         """Make the tensor an output of a subgraph, in the place of another."""
         graph.outputs[index] = tensor

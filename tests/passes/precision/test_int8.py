@@ -5,6 +5,7 @@ import weakref
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 import onnxruntime as ort
 import pytest
 from onnx import numpy_helper
@@ -12,8 +13,13 @@ from onnx.reference import ReferenceEvaluator
 
 from onnx2trt_plugins import ConversionError, UsageError, compare, convert, rewrite
 from onnx2trt_plugins.api import output_sizes
+from onnx2trt_plugins.api.calibration import InputCalibration
 from onnx2trt_plugins.compare import feeds
+from onnx2trt_plugins.model.emulation import Emulator
+from onnx2trt_plugins.model.io import onnx_file
 from onnx2trt_plugins.passes.precision import blame
+from onnx2trt_plugins.passes.precision.int8.scales import Quantizer, quantized_weights
+from onnx2trt_plugins.passes.precision.int8.sites import Site
 from tests.cli.run import run
 from tests.passes.precision.test_what_stays import model
 
@@ -109,17 +115,114 @@ def test_each_output_channel_has_its_scale(layer, shape, axis, tmp_path):
     assert peaks.tolist() == [0] + [127] * 23
 
 
+def uneven(tmp_path, second, weights, rank=4):
+    """One channel of `r` is so large that a common scale rounds the others to 0."""
+    gains = np.r_[300, np.ones(15)].reshape(16, 1, 1)
+    body = f"[first] a = {CONV} (x, k1) q = Relu(a) r = Mul(q, gains) {second}"
+    return network(tmp_path, body, rank, gains=gains, k=weights, bias=np.linspace(-1, 1, 16))
+
+
+@pytest.mark.parametrize("fp16", [False, True])
+@pytest.mark.parametrize(
+    ("second", "shape", "axis"),
+    [
+        (f"y = {CONV} (r, k)", (16, 16, 3, 3), 1),
+        ("y = Conv(r, k, bias)", (16, 16, 1, 1), 1),
+        ("y = Conv <group = 16> (r, k)", (16, 1, 3, 3), 0),
+        ("y = ConvTranspose(r, k)", (16, 24, 2, 2), 0),
+        ("t = Transpose <perm = [0, 2, 3, 1]> (r) y = MatMul(t, k)", (16, 24), 0),
+    ],
+)
+def test_smoothing_saves_small_channels(second, shape, axis, fp16, tmp_path):
+    weights = np.random.default_rng(2).normal(size=shape) / 12
+    np.moveaxis(weights, axis, 0)[0] /= 300
+    source = uneven(tmp_path, second, weights)
+    report, graph = quantize(source, fp16=fp16)
+    assert report.multiply_adds == {"int8": 1}
+    assert all(scale.ndim == 0 for scale in scales(graph))
+    assert compare(source, tmp_path / "b.onnx", inputs=inputs(16)[8:]).passed
+
+
+@pytest.mark.parametrize(("attribute", "shifted"), [("", True), ("<pads = [1, 1, 1, 1]>", False)])
+def test_a_relus_unused_steps_are_taken_where_nothing_is_padded(attribute, shifted, tmp_path):
+    weights = np.random.default_rng(2).normal(size=(16, 16, 3, 3)) / 12
+    weights[:, 0] /= 300
+    _, graph = quantize(uneven(tmp_path, f"y = Conv {attribute} (r, k)", weights))
+    assert ("Sub" in {node.op_type for node in graph.node}) == shifted
+
+
+def test_no_node_is_added_where_plain_scales_do(tmp_path):
+    _, graph = quantize(network(tmp_path))
+    assert not {"Mul", "Sub"} & {node.op_type for node in graph.node}
+
+
+def fragile(tmp_path):
+    """`second` reads a constant map that dwarfs its input in every channel."""
+    body = f"""[first] a = {CONV} (x, k1) r = Add(a, board)
+        [second] b = Conv(r, k) c = Conv(board, k) d = Sub(b, c) [third] y = {CONV} (d, k3)"""
+    random = np.random.default_rng(2)
+    board, weights = random.normal(size=SHAPE) * 15, random.normal(size=(16, 16, 1, 1)) / 4
+    return network(tmp_path, body, board=board, k=weights)
+
+
 @pytest.mark.parametrize("fp16", [False, True])
 def test_the_layer_that_hurts_goes_back_to_float(fp16, tmp_path):
-    gains = np.r_[300, np.ones(15)].reshape(16, 1, 1)  # the other channels then round to 0
-    body = f"""[first] a = {CONV} (x, k1) r = Mul(a, gains)
-        [second] b = {CONV} (r, k) [third] y = {CONV} (b, k3)"""
-    weights = np.random.default_rng(2).normal(size=(16, 16, 3, 3)) / 12 / gains
-    report, graph = quantize(network(tmp_path, body, gains=gains, k=weights), fp16=fp16)
-    assert kept(report) == {"second": "in float, as int8 there spoils the outputs"}
+    report, graph = quantize(fragile(tmp_path), fp16=fp16)
+    reason = "in float, as int8 there spoils the outputs, or comes close to that"
+    assert kept(report)["second"] == reason
     assert set(dequantized(graph)) == {"first", "third"}
-    rest = "fp16" if fp16 else "fp32"
-    assert report.multiply_adds == pytest.approx({"int8": 2 / 3, rest: 1 / 3})
+    assert report.multiply_adds["int8"] >= 0.9
+
+
+def test_a_dear_layer_is_not_given_up_for_many_cheap_ones(tmp_path):
+    """Each small layer is harmless alone, and does little of the work."""
+    steps = [f"[small{i}] t{i + 1} = Conv <group = 16> (u{i}, ones)" for i in range(6)]
+    steps = [
+        f"u{i} = Add(v{i}, board) {step} v{i + 1} = Sub(t{i + 1}, board)"
+        for i, step in enumerate(steps)
+    ]
+    body = f"[dear] v0 = {CONV} (x, k1) {' '.join(steps)} y = Identity(v6)"
+    ones = np.zeros((16, 1, 1, 3))
+    ones[..., 1] = 1
+    board = np.random.default_rng(2).normal(size=SHAPE) * 3
+    body = body.replace("group = 16", "group = 16, pads = [0, 1, 0, 1]")
+    report, _ = quantize(network(tmp_path, body, ones=ones, board=board))
+    assert kept(report) and "dear" not in kept(report)
+
+
+@pytest.mark.parametrize("fp16", [False, True])
+def test_a_trial_computes_what_the_file_does(fp16, tmp_path, monkeypatch):
+    """Exactly: one rounding that differed could flip an output that the search had passed."""
+    judged, real = [], InputCalibration.error
+
+    def error(self, expected, actual, precision):
+        judged.append(actual["y"])
+        return real(self, expected, actual, precision)
+
+    monkeypatch.setattr(InputCalibration, "error", error)
+    weights = np.random.default_rng(2).normal(size=(16, 16, 1, 1)) / 4
+    weights[:, 0] /= 300
+    source = uneven(tmp_path, "b = Conv(r, k, bias) [skip] y = Add(b, r)", weights)
+    _, graph = quantize(source, fp16=fp16)
+    assert "Sub" in {node.op_type for node in graph.node}
+    written = Emulator(onnx_file.load(tmp_path / "b.onnx"), tmp_path).variant()
+    for case in inputs():
+        result = written.run(case)[0]["y"]
+        assert any(np.array_equal(result, one) for one in judged)
+
+
+def test_the_bias_undoes_the_weights_mean_error():
+    random = np.random.default_rng(0)
+    weights = random.normal(size=(8, 4, 3, 3)).astype(np.float32)
+    node = gs.Node("Conv", attrs={"group": 2}, inputs=[gs.Variable("x"), gs.Constant("w", weights)])
+    mean, factors, offsets = random.uniform(1, 5, (3, 8)).astype(np.float32)
+    found = quantized_weights(Site(node, [0], 0), Quantizer(np.ones(()), factors, offsets, mean, 0))
+
+    def result(kernels, values):
+        return (kernels.sum((2, 3)) * np.repeat(values.reshape(2, 4), 4, axis=0)).sum(1)
+
+    got = result(found.steps, mean * factors - offsets) * found.scales + found.bias
+    np.testing.assert_allclose(got, result(weights, mean), atol=1e-4)
 
 
 def test_held_out_inputs_set_no_scale_and_must_pass(tmp_path):

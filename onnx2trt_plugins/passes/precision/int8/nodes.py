@@ -2,120 +2,135 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
-import onnx_graphsurgeon as gs
 from onnx import TensorProto, helper, numpy_helper
 
 from onnx2trt_plugins.model import graph as g
-from onnx2trt_plugins.model.analysis.inference import Facts
-from onnx2trt_plugins.model.graph import Node, Tensor
+from onnx2trt_plugins.model.graph import Tensor
 from onnx2trt_plugins.passes.context import Context
 from onnx2trt_plugins.passes.edit import Edit
 from onnx2trt_plugins.passes.editor import Editor
 from onnx2trt_plugins.passes.evidence import Requested
 from onnx2trt_plugins.passes.precision.int8 import scales
+from onnx2trt_plugins.passes.precision.int8.scales import Quantizer, Quantizers, Weights
 from onnx2trt_plugins.passes.precision.int8.sites import Site, placed
 
 INT8 = Requested("--int8")
 _FIRST_OPSET_WITH_FP16_SCALES = 19
 
-
-@dataclass(frozen=True)
-class Pair:
-    """A tensor's way through int8, and the inputs that then read it."""
-
-    tensor: Tensor
-    scale: np.ndarray
-    axis: int | None
-    readers: list[tuple[Node, int]]
-
-    @property
-    def attributes(self) -> dict[str, int]:
-        return {} if self.axis is None else {"axis": self.axis}
+Write = Callable[..., Any]
+"""Makes a node from its op, inputs and attributes, and gives its output."""
 
 
-class Planner:
-    def __init__(self, sites: Sequence[Site], facts: Facts) -> None:
-        self._facts = facts
-        self._weight_scales = {
-            id(site.node): scales.weight_scales(site.weights.values, site.axis)
-            for site in sites
-            if site.axis is not None
-        }
+class Plan:
+    """One set of quantizers, and the weights that go with it."""
 
-    def pairs(self, chosen: Sequence[Site], ranges: scales.Ranges) -> list[Pair]:
-        shared: dict[str, Pair] = {}
-        weights = []
-        for site in placed(chosen):
-            for slot, tensor in zip(site.slots, site.activations, strict=True):
-                if tensor.name not in shared:
-                    scale = scales.scale_of(
-                        ranges[tensor.name], np.dtype(self._facts[tensor].dtype)
-                    )
-                    shared[tensor.name] = Pair(tensor, scale, None, [])
-                shared[tensor.name].readers.append((site.node, slot))
-            if site.axis is not None:
-                scale = self._weight_scales[id(site.node)]
-                weights.append(Pair(site.weights, scale, site.axis, [(site.node, 1)]))
-        return [*shared.values(), *weights]
+    def __init__(self, quantizers: Quantizers) -> None:
+        self.quantizers = quantizers
+        self.smoothed = {name for name, one in quantizers.items() if not one.is_plain}
+        self._weights: dict[int, Weights] = {}
+
+    def add(self, ctx: Context, chosen: Sequence[Site]) -> None:
+        sites = placed(chosen, self.smoothed)
+        if any(
+            self.quantizers[site.activations[0].name].scale.dtype == np.float16 for site in sites
+        ):
+            _allow_fp16_scales(ctx)
+        editor, graph = Editor(ctx, INT8), ctx.model.graph
+        made: dict[tuple[str, str], Any] = {}
+        for site in sites:
+            edit = Edit(ctx, "QuantizeLinear", site.node, graph)
+            inputs = list(self._inputs(site, edit.one, made))
+            editor.insert(edit.take_nodes(), graph)
+            for slot, value in inputs:
+                if slot < len(site.node.inputs):
+                    editor.set_input(site.node, slot, edit.tensor(value))
+                else:
+                    editor.add_input(site.node, edit.tensor(value))
+
+    def add_to_copy(self, chosen: Sequence[Site], graph: onnx.GraphProto) -> None:
+        """For the emulator, which then computes what it would for the file that `add` gives."""
+        sites = {site.node.outputs[0].name: site for site in placed(chosen, self.smoothed)}
+        copy = _Copy()
+        made: dict[tuple[str, str], Any] = {}
+        for proto in graph.node:
+            if site := sites.get(proto.output[0]):
+                copy.half = self.quantizers[site.activations[0].name].scale.dtype == np.float16
+                for slot, value in self._inputs(site, copy.write, made):
+                    proto.input.extend([""] * (slot + 1 - len(proto.input)))
+                    proto.input[slot] = copy.name(value)
+            copy.protos.append(proto)
+        graph.ClearField("node")
+        graph.node.extend(copy.protos)
+
+    def _inputs(
+        self, site: Site, write: Write, made: dict[tuple[str, str], Any]
+    ) -> Iterator[tuple[int, Any]]:
+        """The site's new inputs, by slot. `made` has the nodes that sites share."""
+        for slot, tensor in zip(site.slots, site.activations, strict=True):
+            quantizer = self.quantizers[tensor.name]
+            rounded, restored = (tensor.name, "rounded"), (tensor.name, "restored")
+            if rounded not in made:
+                made[rounded] = _rounded(write, tensor, quantizer)
+            if not site.is_layer and restored not in made:
+                made[restored] = _restored(write, made[rounded], quantizer)
+            yield slot, made[rounded if site.is_layer else restored]
+        if site.is_layer:
+            if id(site.node) not in self._weights:
+                quantizer = self.quantizers[site.activations[0].name]
+                self._weights[id(site.node)] = scales.quantized_weights(site, quantizer)
+            weights = self._weights[id(site.node)]
+            zeros = np.zeros_like(weights.scales, np.int8)
+            yield 1, write("DequantizeLinear", weights.steps, weights.scales, zeros, axis=site.axis)
+            if weights.bias is not None:
+                yield 2, weights.bias
 
 
-def add_to_copy(pairs: Sequence[Pair], graph: onnx.GraphProto) -> None:
-    """For the emulator, which then computes what it would for the file that `add` gives."""
-    reads: dict[str, list[tuple[int, int]]] = {}
-    for index, pair in enumerate(pairs):
-        for node, slot in pair.readers:
-            reads.setdefault(node.outputs[0].name, []).append((slot, index))
-    nodes: list[onnx.NodeProto] = []
-    written = set()
-    for proto in graph.node:
-        for slot, index in reads.get(proto.output[0], ()):
-            name = f"{g.PLUGIN_DOMAIN}.int8.{index}"
-            if index not in written:
-                nodes += _round_trip(pairs[index], name)
-                written.add(index)
-            proto.input[slot] = name
-        nodes.append(proto)
-    graph.ClearField("node")
-    graph.node.extend(nodes)
+def _rounded(write: Write, tensor: Tensor, quantizer: Quantizer) -> Any:
+    if (quantizer.factors != 1).any():
+        tensor = write("Mul", tensor, quantizer.factors)
+    if quantizer.offsets.any():
+        tensor = write("Sub", tensor, quantizer.offsets)
+    parameters = quantizer.scale, np.zeros((), np.int8)
+    return write("DequantizeLinear", write("QuantizeLinear", tensor, *parameters), *parameters)
 
 
-def _round_trip(pair: Pair, result: str) -> Iterator[onnx.NodeProto]:
-    scale, zero, steps, wide = (f"{result}.{part}" for part in ("scale", "zero", "steps", "wide"))
-    for name, value in ((scale, pair.scale), (zero, np.zeros_like(pair.scale, np.int8))):
-        yield helper.make_node("Constant", [], [name], value=numpy_helper.from_array(value))
-    quantize = helper.make_node("QuantizeLinear", [pair.tensor.name, scale, zero], [steps])
-    dequantize = helper.make_node("DequantizeLinear", [steps, scale, zero], [wide])
-    for node in (quantize, dequantize):
-        node.attribute.extend(helper.make_attribute(*item) for item in pair.attributes.items())
-        yield node
-    if pair.scale.dtype == np.float16:
-        yield helper.make_node("Cast", [wide], [result], to=TensorProto.FLOAT16)
-    else:
-        dequantize.output[0] = result
+def _restored(write: Write, tensor: Any, quantizer: Quantizer) -> Any:
+    """A link has no weights to undo the smoothing."""
+    if quantizer.offsets.any():
+        tensor = write("Add", tensor, quantizer.offsets)
+    if (quantizer.factors != 1).any():
+        tensor = write("Mul", tensor, 1 / quantizer.factors)
+    return tensor
 
 
-def add(ctx: Context, pairs: Sequence[Pair]) -> None:
-    if any(pair.scale.dtype == np.float16 for pair in pairs):
-        _allow_fp16_scales(ctx)
-    editor, graph = Editor(ctx, INT8), ctx.model.graph
-    for pair in pairs:
-        edit = Edit(ctx, "QuantizeLinear", pair.readers[0][0], graph)
-        parameters = pair.scale, np.zeros_like(pair.scale, np.int8)
-        steps: Tensor
-        if isinstance(pair.tensor, gs.Constant) and pair.axis is not None:
-            values = scales.quantized_weights(pair.tensor.values, pair.scale, pair.axis)
-            steps = gs.Constant(ctx.model.names.fresh(pair.tensor.name), values)
-        else:
-            steps = edit.QuantizeLinear(pair.tensor, *parameters)
-        result = edit.DequantizeLinear(steps, *parameters, **pair.attributes)
-        editor.insert(edit.take_nodes(), graph)
-        for node, slot in pair.readers:
-            editor.set_input(node, slot, result)
+class _Copy:
+    def __init__(self) -> None:
+        self.protos: list[onnx.NodeProto] = []
+        self.half = False
+        """Whether results are fp16, which the emulator learns from a Cast."""
+        self._numbers = itertools.count()
+
+    def write(self, op: str, *inputs: Any, **attributes: Any) -> str:
+        result = self._node(op, [self.name(one) for one in inputs], **attributes)
+        if self.half and op != "QuantizeLinear":
+            return self._node("Cast", [result], to=TensorProto.FLOAT16)
+        return result
+
+    def name(self, value: Tensor | np.ndarray | str) -> str:
+        if isinstance(value, np.ndarray):
+            return self._node("Constant", [], value=numpy_helper.from_array(value))
+        return value if isinstance(value, str) else value.name
+
+    def _node(self, op: str, inputs: Sequence[str], **attributes: Any) -> str:
+        output = f"{g.PLUGIN_DOMAIN}.int8.{next(self._numbers)}"
+        self.protos.append(helper.make_node(op, inputs, [output], **attributes))
+        return output
 
 
 def _allow_fp16_scales(ctx: Context) -> None:

@@ -15,9 +15,9 @@ from onnx2trt_plugins.model.precision import precision_of
 from onnx2trt_plugins.passes.context import Context
 from onnx2trt_plugins.passes.options import Calibration
 from onnx2trt_plugins.passes.precision import fp16, graph_rules
-from onnx2trt_plugins.passes.precision.int8 import nodes, scales, sites
-from onnx2trt_plugins.passes.precision.int8.search import Search
+from onnx2trt_plugins.passes.precision.int8 import nodes, scales, search, sites
 from onnx2trt_plugins.passes.precision.int8.sites import Site
+from onnx2trt_plugins.passes.precision.int8.trials import Trials
 
 
 def apply(ctx: Context) -> None:
@@ -39,36 +39,31 @@ def apply(ctx: Context) -> None:
             list(ctx.nodes())  # sorts the new nodes
             lowered = Emulator(ctx.model, second, noise)
         try:
-            pairs = _calibrated(ctx, data, found, original, lowered)
+            if any(site.is_layer for site in found):
+                _quantize(ctx, data, found, original, lowered)
         except RunError as error:
             raise ConversionError(f"--int8 must run the model, and could not: {error}") from error
-    nodes.add(ctx, pairs)
 
 
-def _calibrated(
+def _quantize(
     ctx: Context, data: Calibration, found: Sequence[Site], original: Emulator, lowered: Emulator
-) -> list[nodes.Pair]:
-    if all(site.axis is None for site in found):
-        return []
-    names = dict.fromkeys(t.name for site in sites.placed(found) for t in site.activations)
-    choices = scales.activation_ranges(lowered, names, data)
+) -> None:
+    plain, smoothed = scales.calibrate(lowered, data, found, ctx.facts)
     measured = [
-        site for site in sites.placed(found) if all(t.name in choices[0] for t in site.activations)
+        site for site in sites.placed(found) if all(t.name in plain for t in site.activations)
     ]
     _note_layers(ctx, found, measured, "its input was always 0, or not finite")
-    planner = nodes.Planner(measured, ctx.facts)
-    search = Search(ctx.model, data, original, lowered, planner)
-    ranges = search.best_ranges(measured, choices)
-    chosen = search.passing(measured, ranges)
-    _note_layers(ctx, measured, chosen, "int8 there spoils the outputs")
-    data.calibrated(search.evidence)
-    return planner.pairs(chosen, ranges)
+    trials = Trials(ctx.model, data, original, lowered)
+    plan, chosen = search.choose(trials, measured, nodes.Plan(plain), nodes.Plan(smoothed))
+    _note_layers(ctx, measured, chosen, "int8 there spoils the outputs, or comes close to that")
+    data.calibrated(trials.has_evidence())
+    plan.add(ctx, chosen)
 
 
 def _note_layers(ctx: Context, before: Sequence[Site], after: Sequence[Site], reason: str) -> None:
     staying = {id(site.node) for site in after}
     for site in before:
-        if site.axis is not None and id(site.node) not in staying:
+        if site.is_layer and id(site.node) not in staying:
             _note(ctx, site.node, reason)
 
 

@@ -4,93 +4,162 @@ from __future__ import annotations
 
 import contextlib
 import io
-import itertools
-import math
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-import onnx
-from onnx import helper
 
-from onnx2trt_plugins.model import graph as g
+from onnx2trt_plugins.model.analysis.inference import Facts
 from onnx2trt_plugins.model.emulation import Emulator
 from onnx2trt_plugins.passes.options import Calibration
+from onnx2trt_plugins.passes.precision.int8 import smoothing, statistics
+from onnx2trt_plugins.passes.precision.int8.sites import Site, placed
+from onnx2trt_plugins.passes.precision.int8.smoothing import LEVELS, ROUNDING, Spread
+from onnx2trt_plugins.passes.precision.int8.statistics import Activations, Channels
 
-Ranges = Mapping[str, float]
-"""The magnitude that 127 stands for, by tensor."""
+_BINS = 256
 
-_LEVELS = 127
-_BINS = 2048
-_PERCENTILES = (99.999, 99.99)
+
+@dataclass(frozen=True)
+class Quantizer:
+    """QuantizeLinear reads `x * factors - offsets`. The arrays broadcast along the channels."""
+
+    scale: np.ndarray
+    factors: np.ndarray
+    offsets: np.ndarray
+    mean: np.ndarray | None
+    """Of `x`; None leaves the biases as they are."""
+    noise: float
+
+    @property
+    def is_plain(self) -> bool:
+        return bool((self.factors == 1).all() and not self.offsets.any())
+
+
+Quantizers = Mapping[str, Quantizer]
+"""By tensor."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    steps: np.ndarray
+    scales: np.ndarray
+    bias: np.ndarray | None
+    """None leaves it as it is."""
 
 
 def scale_of(limit: float | np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Never 0, which TensorRT refuses."""
     least = max(float(np.finfo(dtype).smallest_subnormal), float(np.finfo(np.float32).tiny))
-    return np.asarray(np.maximum(np.asarray(limit, np.float64) / _LEVELS, least), dtype)
+    return np.asarray(np.maximum(np.asarray(limit, np.float64) / LEVELS, least), dtype)
 
 
-def weight_scales(weights: np.ndarray, axis: int) -> np.ndarray:
-    others = tuple(other for other in range(weights.ndim) if other != axis)
-    return scale_of(np.abs(weights).max(others), weights.dtype)
+def quantized_weights(layer: Site, quantizer: Quantizer) -> Weights:
+    """They undo the quantizer's factors. The bias undoes its offsets and their own mean error."""
+    exact, dtype = layer.grouped_weights(), layer.weights.values.dtype
+    groups, outputs, inputs, _ = exact.shape
+
+    def by_input(values: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(values.ravel(), groups * inputs).reshape(groups, 1, inputs, 1)
+
+    def applied(weights: np.ndarray, to: np.ndarray) -> np.ndarray:
+        return np.einsum("gock,gc->go", weights, to[:, 0, :, 0], dtype=np.float64).ravel()
+
+    factors = by_input(quantizer.factors.astype(np.float32))
+    divided = exact / factors
+    scales = scale_of(np.abs(divided).max((2, 3)).ravel(), dtype)
+    wide = scales.astype(np.float32).reshape(groups, outputs, 1, 1)
+    steps = np.clip(np.rint(divided / wide), -LEVELS, LEVELS).astype(np.int8)
+    bias = layer.bias()
+    if bias is None or quantizer.mean is None:
+        return Weights(layer.ungrouped(steps), scales, None)
+    mean = by_input(quantizer.mean)
+    read = mean * factors - by_input(quantizer.offsets)
+    bias = bias + applied(exact, mean) - applied(steps, read) * scales
+    with np.errstate(over="ignore"):  # the search then finds this layer
+        return Weights(layer.ungrouped(steps), scales, bias.astype(dtype))
 
 
-def quantized_weights(weights: np.ndarray, scales: np.ndarray, axis: int) -> np.ndarray:
-    """As QuantizeLinear gives them."""
-    shape = [-1 if other == axis else 1 for other in range(weights.ndim)]
-    steps = np.rint(weights.astype(np.float32) / scales.astype(np.float32).reshape(shape))
-    return np.clip(steps, -_LEVELS - 1, _LEVELS).astype(np.int8)
+def calibrate(
+    emulator: Emulator, data: Calibration, sites: Sequence[Site], facts: Facts
+) -> tuple[Quantizers, Quantizers]:
+    """Plain ones, and smoothed ones. They lack a tensor that was always 0, or once not finite."""
+    tensors = {tensor.name: tensor for site in placed(sites) for tensor in site.activations}
+    layers = {name: _agreeing_layers(sites, name) for name in tensors}
+    trailing = {name: found[0].trailing if found else None for name, found in layers.items()}
+    activations = Activations(emulator, data, trailing)
+    channels = activations.channels()
+    spreads = {name: smoothing.spreads(one, layers[name]) for name, one in channels.items()}
+    limits = _limits(activations, channels, spreads)
+
+    def quantizers(kind: int) -> Quantizers:
+        return {
+            name: _quantizer(
+                one,
+                spreads[name][kind],
+                limits[name, kind],
+                trailing[name],
+                np.dtype(facts[tensors[name]].dtype),
+            )
+            for name, one in channels.items()
+        }
+
+    plain = {name: replace(one, mean=None) for name, one in quantizers(0).items()}
+    return plain, quantizers(1)
 
 
-def activation_ranges(
-    emulator: Emulator, names: Collection[str], data: Calibration
-) -> list[Ranges]:
-    """The peaks, then each percentile. They lack a tensor that was always 0, or once not finite."""
+def _agreeing_layers(sites: Sequence[Site], name: str) -> list[Site]:
+    """Those that read the tensor, or none if they take different axes for its channels."""
+    layers = [site for site in sites if site.is_layer and site.activations[0].name == name]
+    return layers if len({layer.trailing for layer in layers}) == 1 else []
+
+
+def _quantizer(
+    channels: Channels, spread: Spread, limit: float, trailing: int | None, dtype: np.dtype
+) -> Quantizer:
+    ranges, depth = spread.shares * limit * spread.headroom, channels.depth * spread.headroom
+    middles, reach = smoothing.bounds(ranges, depth, spread.shifted)
+    scale = scale_of(reach.max(), dtype)
+    factors = reach.max() / reach
+    offsets = np.rint(middles / reach * LEVELS) * float(scale)  # whole steps, so 0 stays exact
+    shape = (-1,) + (1,) * (trailing or 0)
+    mean = None if trailing is None else channels.mean
+    return Quantizer(
+        scale,
+        factors.astype(dtype).reshape(shape),
+        offsets.astype(dtype).reshape(shape),
+        mean,
+        spread.noise,
+    )
+
+
+def _limits(
+    activations: Activations,
+    channels: Mapping[str, Channels],
+    spreads: Mapping[str, Sequence[Spread]],
+) -> dict[tuple[str, int], float]:
+    """The range of the widest channel, for each tensor and each of its spreads."""
     # Slow to import, which no other rewrite should pay for.
     from onnxruntime.quantization.calibrate import HistogramCollector
 
-    peaks = dict.fromkeys(names, 0.0)
-    for name, values in _activations(emulator, names, data, "measuring"):
-        peaks[name] = float(np.abs(values).max(initial=peaks[name]))
-    peaks = {name: peak for name, peak in peaks.items() if 0 < peak < math.inf}
-    if not peaks:
-        return [peaks]
+    collector = HistogramCollector("percentile", True, _BINS, _BINS, 100, "same")
 
-    collector = HistogramCollector("percentile", True, _BINS, _BINS, _PERCENTILES[0], "same")
+    def collect(name: str, values: np.ndarray) -> None:
+        for kind, spread in enumerate(spreads[name]):
+            even = values / spread.shares.astype(np.float32)[:, None]
+            with contextlib.redirect_stdout(io.StringIO()):  # it prints what it does
+                collector.collect({(name, kind): even})
+
     # The first values fix the width of a bin: after a dark image there would be millions.
-    ends = [(name, np.array([0, peak], np.float32)) for name, peak in peaks.items()]
-    for name, values in itertools.chain(ends, _activations(emulator, peaks, data, "calibrating")):
-        _quietly(collector.collect, {name: values})
-    choices: list[Ranges] = [peaks]
-    for percentile in _PERCENTILES:
-        collector.percentile = percentile
-        found = _quietly(collector.compute_collection_result)
-        choices.append({name: float(found[name][1]) or peak for name, peak in peaks.items()})
-    return choices
+    for name, one in channels.items():
+        collect(name, (one.peaks.max(0)[:, None] * [0, 1]).astype(np.float32))
+    for name, values in activations.each(channels, "calibrating"):
+        collect(name, statistics.sample(values))
+    return {key: _least_error(*one[:2]) for key, one in collector.get_histogram_dict().items()}
 
 
-def _quietly(step: Callable[..., Any], *arguments: Any) -> Any:
-    """ONNX Runtime's calibration prints what it does."""
-    with contextlib.redirect_stdout(io.StringIO()):
-        return step(*arguments)
-
-
-def _activations(
-    emulator: Emulator, names: Collection[str], data: Calibration, step: str
-) -> Iterator[tuple[str, np.ndarray]]:
-    """Holds those of one input at a time."""
-    shown = {name: f"{g.PLUGIN_DOMAIN}.shown.{index}" for index, name in enumerate(names)}
-
-    def show(graph: onnx.GraphProto) -> None:
-        for name, output in shown.items():
-            graph.node.append(helper.make_node("Identity", [name], [output]))
-            graph.output.append(onnx.ValueInfoProto(name=output))
-
-    variant = emulator.variant(edit=show)
-    for case, share, feeds in data.samples():
-        data.progress(f"int8: {step} on {case}", share)
-        outputs = variant.run(feeds)[0]
-        for name, output in shown.items():
-            if (values := outputs.pop(output)).size:
-                yield name, values
+def _least_error(counts: np.ndarray, edges: np.ndarray) -> float:
+    """The range with the least squared error of clipping and rounding together."""
+    ends = edges[1:].astype(np.float64)
+    clipping = smoothing.CLIPPING * np.square(np.maximum(ends - ends[:, None], 0)) @ counts
+    return float(ends[np.argmin(clipping + ends**2 * ROUNDING * counts[1:].sum())])

@@ -2,113 +2,159 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-import math
-from collections.abc import Iterable, Mapping, Sequence
+import bisect
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from onnx2trt_plugins.model.analysis.inference import Facts
-from onnx2trt_plugins.model.cpu_session import RunError
-from onnx2trt_plugins.model.emulation import Emulator, Variant, random_nodes
-from onnx2trt_plugins.model.model import Model
-from onnx2trt_plugins.model.multiply_adds import multiply_adds
-from onnx2trt_plugins.passes.options import Calibration, Case
-from onnx2trt_plugins.passes.precision import blame
-from onnx2trt_plugins.passes.precision.int8.nodes import Planner, add_to_copy
-from onnx2trt_plugins.passes.precision.int8.scales import Ranges
+import numpy as np
+
+from onnx2trt_plugins.passes.precision.int8.nodes import Plan
 from onnx2trt_plugins.passes.precision.int8.sites import Site
+from onnx2trt_plugins.passes.precision.int8.trials import Known, Trials
 
-_CHOOSING = 12  # inputs; each costs two runs for every choice of ranges
+_TARGET = 0.4  # of the allowed error, which leaves room for inputs that were not seen
+_SPARE = 0.08  # that room is worth this share of the multiply-adds
+_DEAR = 0.01  # a smaller share is not worth a second trial
+_NEXT = 6  # groups that are each tried as the last to go
+_NODE_COST = 0.02  # of all layers in float, beside 1 for all their multiply-adds
+_WORK = 1.2e12  # multiply-adds for each step; a limit in seconds would vary the result
+_FEWEST_RUNS, _MOST_RUNS = 6, 256
+_MOST_GROUPS, _MOST_SAMPLES = 64, 4
+_CAP = 2  # a larger error says little more
+_PRIOR = 0.1  # the weight of the foreseen noise, beside the measured error
 
 
-@dataclass(frozen=True)
-class _Outcome:
-    error: float
-    case: Case
-    expected: Mapping[str, Any]
+@dataclass(frozen=True, eq=False)
+class _Group:
+    layers: Sequence[Site]
+    share: float
+    """Of all multiply-adds."""
+    noise: float
+    """Its share of all that is foreseen."""
 
 
-class Search:
-    """Holds one case beside the worst so far, so that memory does not grow with their number."""
+def choose(
+    trials: Trials, sites: Sequence[Site], plain: Plan, smoothed: Plan
+) -> tuple[Plan, list[Site]]:
+    """The sites that may stay int8. Smoothing adds nodes, so it is used only where needed."""
+    for plan in (plain, smoothed):
+        if not sites or trials.worst(plan, sites, _TARGET) <= _TARGET:
+            return plan, list(sites)
+    return smoothed, _Search(trials, sites, smoothed).passing()
 
-    def __init__(
-        self, model: Model, data: Calibration, original: Emulator, lowered: Emulator, plan: Planner
-    ) -> None:
-        """`lowered` has the model as it is now, which may be partly fp16."""
-        self._model, self._data, self._plan = model, data, plan
-        self._original, self._lowered = original, lowered
-        self._reference = original.variant()
-        self.evidence = False
-        """Whether any input gave a result to judge."""
 
-    def best_ranges(self, sites: Sequence[Site], choices: Sequence[Ranges]) -> Ranges:
-        """The choice with the least error on the first inputs that calibrated."""
+class _Search:
+    def __init__(self, trials: Trials, sites: Sequence[Site], plan: Plan) -> None:
+        self._trials, self._sites, self._plan = trials, sites, plan
+        self._layers = [site for site in sites if site.is_layer]
+        costs = np.array(trials.costs(self._layers), np.float64)
+        total = max(costs.sum(), 1)
+        self._runs = int(np.clip(_WORK / total, _FEWEST_RUNS, _MOST_RUNS))
+        self._groups = self._grouped(costs / total)
+        self._tried: dict[frozenset[_Group], tuple[float, float]] = {}
 
-        def total(ranges: Ranges) -> float:
-            cases = itertools.islice(self._data.samples(), _CHOOSING)
-            outcomes = self._outcomes(sites, ranges, cases, "choosing ranges")
-            return sum(min(outcome.error, blame.WORST) for outcome in outcomes)
+    def passing(self) -> list[Site]:
+        """The inputs that are held out rank the layers only after one of them has failed."""
+        samples = self._trials.samples(min(self._runs // len(self._groups), _MOST_SAMPLES))
+        floats = _affordable(self._ranked(self._groups, samples))
+        if not self._keeps(_TARGET, floats):
+            return self._without(self._repaired(floats))
+        layers = self._without(self._fewest(floats, 0, _TARGET))
+        chosen = {id(site) for site in layers}
+        linked = [site for site in self._sites if id(site) in chosen or not site.is_layer]
+        if not layers or len(linked) == len(layers):
+            return layers
+        return linked if self._trials.worst(self._plan, linked, _TARGET) <= _TARGET else layers
 
-        return min(choices, key=total)
+    def _grouped(self, shares: np.ndarray) -> list[_Group]:
+        """Where the runs do not suffice for each layer, those that look alike share a trial."""
+        quantizers = self._plan.quantizers
+        noise = np.array([quantizers[site.activations[0].name].noise for site in self._layers])
+        noise = np.minimum(noise, 1) + np.finfo(np.float32).tiny
+        noise /= noise.sum()
+        order = np.argsort(-noise / (shares + _NODE_COST / len(shares)), kind="stable")
+        count = min(len(order), _MOST_GROUPS, self._runs)
+        # The likeliest culprits come first, and in the smallest groups.
+        ends = np.rint(len(order) * np.linspace(0, 1, count + 1) ** 2).astype(int)
+        parts = np.split(order, np.maximum(ends, np.arange(count + 1))[1:-1])
+        return [
+            _Group([self._layers[i] for i in part], shares[part].sum(), noise[part].sum())
+            for part in parts
+        ]
 
-    def passing(self, sites: Sequence[Site], ranges: Ranges) -> list[Site]:
-        """Those of the sites that may stay int8."""
-        chosen = list(sites)
-        while any(site.axis is not None for site in chosen):
-            outcomes = self._outcomes(chosen, ranges, self._data.cases(), "checking")
-            worst = max(outcomes, key=lambda outcome: outcome.error)
-            if worst.error <= 1:
+    def _ranked(self, groups: Sequence[_Group], cases: Sequence[Known]) -> list[_Group]:
+        """Most harm for a multiply-add first. Each is tried alone."""
+
+        def harm(group: _Group) -> float:
+            errors = self._trials.errors(self._plan, group.layers, cases, "ranking the layers")
+            return sum(min(error, _CAP) ** 2 for _, error in errors)
+
+        harms = {group: harm(group) for group in groups}
+        prior = _PRIOR * (sum(harms.values()) or 1)
+
+        def worth(group: _Group) -> float:
+            cost = group.share + _NODE_COST * len(group.layers) / len(self._layers)
+            return (harms[group] + prior * group.noise) / cost
+
+        return sorted(groups, key=worth, reverse=True)
+
+    def _repaired(self, floats: list[_Group]) -> list[_Group]:
+        """`floats`, and what more it takes to pass."""
+        if self._keeps(1, floats):
+            return floats
+        rest = [group for group in self._groups if group not in floats]
+        ranked = self._ranked(rest, self._trials.last_failure())
+        return self._readmitted(self._one_by_one(floats, ranked))
+
+    def _one_by_one(self, floats: list[_Group], ranked: Sequence[_Group]) -> list[_Group]:
+        """An output near a threshold flips with any change, so halving could pass over a fit."""
+        last = self._trials.runs + self._runs
+        small = [group for group in ranked if group.share <= _SPARE]
+        for count in range(len(small)):
+            for group in small[count : count + _NEXT]:
+                more = [*floats, *small[:count], group]
+                if self._trials.runs < last and self._keeps(1, more):
+                    return more
+        return self._fewest([*floats, *ranked], len(floats) + 1, 1)
+
+    def _fewest(self, floats: list[_Group], least: int, limit: float) -> list[_Group]:
+        """A start of `floats` that keeps the limit, as all of them do."""
+
+        def will_do(count: int) -> bool:
+            return self._keeps(limit, floats[:count])
+
+        return floats[: bisect.bisect_left(range(len(floats)), True, least, key=will_do)]
+
+    def _readmitted(self, floats: list[_Group]) -> list[_Group]:
+        """Less those that the outputs can bear after all, the dearest first."""
+        last = self._trials.runs + self._runs
+        for group in sorted(floats, key=lambda one: one.share, reverse=True):
+            if sum(one.share for one in floats) <= _SPARE or self._trials.runs >= last:
                 break
-            chosen = _without(chosen, self._culprits(chosen, ranges, worst))
-        return chosen
+            others = [other for other in floats if other is not group]
+            if group.share >= _DEAR and self._keeps(1, others):
+                floats = others
+        return floats
 
-    def _culprits(self, chosen: Sequence[Site], ranges: Ranges, worst: _Outcome) -> list[Site]:
-        name, share, feeds = worst.case
+    def _keeps(self, limit: float, floats: Iterable[_Group]) -> bool:
+        """Whether no input's error is over the limit, with these groups in float."""
+        key = frozenset(floats)
+        error, stopped_over = self._tried.get(key, (0.0, -1.0))
+        if stopped_over < error <= limit and (layers := self._without(key)):
+            error = self._trials.worst(self._plan, layers, limit)
+            self._tried[key] = error, limit
+        return error <= limit
 
-        def trial(sites: Sequence[Site]) -> float:
-            self._data.progress(f"int8: finding what spoils the outputs on {name}", share)
-            return self._error(self._variant(sites, ranges), feeds, worst.expected)
-
-        def without(culprits: Sequence[Site]) -> float:
-            return trial(_without(chosen, culprits))
-
-        facts = Facts(self._model, {name: value.shape for name, value in feeds.items()})
-        costs = [multiply_adds(site.node, facts) for site in chosen]
-        trials = blame.trials_for(costs)
-        found = blame.culprits(chosen, costs, worst.error, trial, without, trials)
-        shares = {
-            id(site): cost / max(sum(costs), 1) for site, cost in zip(chosen, costs, strict=True)
-        }
-        return blame.acquit(found, [shares[id(site)] for site in found], without, trials // 2)
-
-    def _outcomes(
-        self, sites: Sequence[Site], ranges: Ranges, cases: Iterable[Case], step: str
-    ) -> Iterable[_Outcome]:
-        variant = self._variant(sites, ranges)
-        for case in cases:
-            name, share, feeds = case
-            self._data.progress(f"int8: {step} on {name}", share)
-            if random_nodes(self._model):  # they go on from a session's last run
-                self._reference, variant = self._original.variant(), self._variant(sites, ranges)
-            expected = self._reference.run(feeds)[0]
-            self.evidence |= self._data.shows_anything(expected)
-            yield _Outcome(self._error(variant, feeds, expected), case, expected)
-
-    def _variant(self, sites: Sequence[Site], ranges: Ranges) -> Variant:
-        pairs = self._plan.pairs(sites, ranges)
-        return self._lowered.variant(edit=functools.partial(add_to_copy, pairs))
-
-    def _error(
-        self, variant: Variant, feeds: Mapping[str, Any], expected: Mapping[str, Any]
-    ) -> float:
-        try:
-            return self._data.error(expected, variant.run(feeds)[0], "int8")
-        except RunError:  # as where a NaN becomes an index
-            return math.inf
+    def _without(self, floats: Iterable[_Group]) -> list[Site]:
+        gone = {id(site) for group in floats for site in group.layers}
+        return [site for site in self._layers if id(site) not in gone]
 
 
-def _without(sites: Sequence[Site], others: Sequence[Site]) -> list[Site]:
-    gone = {id(site) for site in others}
-    return [site for site in sites if id(site) not in gone]
+def _affordable(ranked: Sequence[_Group]) -> list[_Group]:
+    """The first groups that fit into the spare share."""
+    found, total = [], 0.0
+    for group in ranked:
+        if total + group.share <= _SPARE:
+            found.append(group)
+            total += group.share
+    return found

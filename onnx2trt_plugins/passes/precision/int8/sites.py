@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -33,6 +33,43 @@ class Site:
     @property
     def weights(self) -> gs.Constant:
         return cast(gs.Constant, self.node.inputs[1])
+
+    @property
+    def is_layer(self) -> bool:
+        return self.axis is not None
+
+    @property
+    def trailing(self) -> int:
+        """How many axes of a layer's input follow its channels."""
+        return len(self.weights.shape) - 2 + self.node.attrs.get("transA", 0)
+
+    @property
+    def takes_shift(self) -> bool:
+        """Whether a bias can undo a constant added to the input, which padding would not get."""
+        attrs = self.node.attrs
+        padded = any(attrs.get("pads", ())) or attrs.get("auto_pad", "").startswith("SAME")
+        return not padded and self.bias() is not None
+
+    def bias(self) -> np.ndarray | None:
+        """Of a Conv, unless it is computed."""
+        if self.node.op != "Conv":
+            return None
+        if not (given := g.optional_input(self.node, 2)):
+            return np.zeros(self.weights.shape[0])
+        return given.values if isinstance(given, gs.Constant) else None
+
+    def grouped_weights(self) -> np.ndarray:
+        """In fp32, by group, output channel, input channel and tap."""
+        weights = np.moveaxis(self.weights.values, self.axis or 0, 0)
+        groups = self.node.attrs.get("group", 1)
+        return np.asarray(weights, np.float32).reshape(
+            groups, len(weights) // groups, weights.shape[1], -1
+        )
+
+    def ungrouped(self, values: np.ndarray) -> np.ndarray:
+        """The inverse of `grouped_weights`."""
+        shape = np.moveaxis(self.weights.values, self.axis or 0, 0).shape
+        return np.ascontiguousarray(np.moveaxis(values.reshape(shape), 0, self.axis or 0))
 
 
 def find(graph: Graph, facts: Facts, kept: Reasons) -> tuple[list[Site], list[tuple[Node, str]]]:
@@ -73,20 +110,22 @@ def _channel_axis(node: Node) -> int:
     return 0 if node.op == "Conv" or node.attrs.get("transB") else 1
 
 
-def placed(chosen: Sequence[Site]) -> list[Site]:
+def placed(chosen: Sequence[Site], smoothed: Container[str] = ()) -> list[Site]:
     """The layers, and the links that spare the engine a float copy of a tensor."""
-    layers = [site for site in chosen if site.axis is not None]
+    layers = [site for site in chosen if site.is_layer]
     read = {tensor.name for site in layers for tensor in site.activations}
-    found = {id(site.node): site for site in (*layers, *_links(chosen, read))}
+    found = {id(site.node): site for site in (*layers, *_links(chosen, read, smoothed))}
     return [found[id(site.node)] for site in chosen if id(site.node) in found]
 
 
-def _links(chosen: Sequence[Site], read: set[str]) -> Iterator[Site]:
+def _links(chosen: Sequence[Site], read: set[str], smoothed: Container[str]) -> Iterator[Site]:
     """`read` names the tensors that are int8 in any case."""
     for site in reversed(chosen):
-        if site.axis is not None:
+        if site.is_layer:
             continue
-        if site.node.op != "Add" and all(tensor.name in read for tensor in site.node.outputs):
+        results = [tensor.name for tensor in site.node.outputs]
+        # Rounding in front of a smoothed result would take the steps that smoothing is to save.
+        if site.node.op != "Add" and all(n in read and n not in smoothed for n in results):
             slots = site.slots
         else:
             slots = [slot for slot in site.slots if site.node.inputs[slot].name in read]
