@@ -87,7 +87,8 @@ def test_it_says_when_the_library_is_not_needed():
 
 
 def test_require_keeps_a_pad_that_would_fold():
-    onnx.save(padded_networks.network("padded_pool"), "model.onnx")
-    assert onnx2trt_plugins.rewrite("model.onnx", "new.onnx").plugins == {}
-    required = onnx2trt_plugins.rewrite("model.onnx", "new.onnx", require=["DynamicPad"])
+    onnx.save(padded_networks.network("same_padding"), "model.onnx")
+    shapes = {f"{bound}_shapes": text for bound, text in padded_networks.SHAPES.items()}
+    assert onnx2trt_plugins.rewrite("model.onnx", "new.onnx", **shapes).plugins == {}
+    required = onnx2trt_plugins.rewrite("model.onnx", "new.onnx", require=["DynamicPad"], **shapes)
     assert required.plugins == {"DynamicPad": 3}
