@@ -29,7 +29,7 @@ from onnx2trt_plugins.passes.fuse import (
     score_filter,
     top_k,
 )
-from onnx2trt_plugins.passes.fuse.attention import deformable_attention
+from onnx2trt_plugins.passes.fuse.attention import deformable_attention, projections
 from onnx2trt_plugins.passes.fuse.detection import (
     box_decode,
     box_detections,
@@ -108,6 +108,7 @@ PASSES: list[Step] = [
     first_rows.bound_ranges,
     # Fuse whole stages of a detector
     deformable_attention.apply,
+    projections.apply,
     KeepsFacts(region_proposals.apply),
     KeepsFacts(box_detections.apply),
     Repeat(first_rows.drop_slices),

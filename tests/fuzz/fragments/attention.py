@@ -75,7 +75,9 @@ class Layer:
         return w.Transpose(w.Reshape(total, [0, 0, self.width]), perm=[0, 2, 1])
 
     def _project(self, w, queries, *dims):
-        return w.Reshape(w.MatMul(queries, w.weights(4, int(np.prod(dims)))), [0, 0, *dims])
+        count = int(np.prod(dims))
+        projected = w.Add(w.MatMul(queries, w.weights(4, count)), w.weights(count))
+        return w.Reshape(projected, [0, 0, *dims])
 
     def _cells(self, w, maps, sides):
         rows = [w.Transpose(w.Reshape(each, [0, 0, -1]), perm=[0, 2, 1]) for each in maps]
