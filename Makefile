@@ -1,13 +1,15 @@
 # With no PYTHON given, each target first installs what it needs into .venv, nvcc included.
 #
 #   make plugins [CUDA_HOME=/usr/local/cuda] [ARCHS="87 90"] [ONLY="nonzero|pad"]
-#   make test | test-gpu | sanitize | fuzz | bench | sweep [PYTHON=python3] [ARGS=...]
+#   make test | test-gpu | sanitize | fuzz | bench | bench-layers | sweep [PYTHON=python3] [ARGS=...]
 #   make abi-check TENSORRT_INCLUDE_DIR=...
 
 MAKEFLAGS += --no-print-directory
 BUILD ?= build
 JOBS ?= $(shell nproc)
 TESTS ?= tests/gpu
+# The folder of the full-size detector, which takes torchvision to export. Empty leaves it out.
+FULL_SIZE ?= $(BUILD)/models
 
 ifndef PYTHON
 PYTHON := .venv/bin/python
@@ -63,11 +65,15 @@ $(SANITIZERS): sanitize-%: $(SETUP) $(LIBRARY)
 fuzz: $(SETUP)
 	$(PYTHON) -m tests.fuzz --jobs $(JOBS) $(ARGS)
 
-bench: $(SETUP) $(LIBRARY)
+# ARGS choose among the kernels' cases.
+bench: $(SETUP) $(LIBRARY) $(if $(ARGS),,bench-layers)
 	$(PYTHON) -m benchmarks -o benchmarks/results.json $(ARGS)
 
-bench-layers: $(SETUP) $(LIBRARY)
-	$(PYTHON) -m benchmarks.layers $(ARGS)
+bench-layers: $(SETUP) $(LIBRARY) $(addsuffix /faster_rcnn_r50.onnx,$(FULL_SIZE))
+	$(PYTHON) -m benchmarks.layers $(FULL_SIZE) $(ARGS)
+
+%/faster_rcnn_r50.onnx: | $(SETUP)
+	$(PYTHON) models/export_detectors.py $* faster_rcnn_r50
 
 sweep: $(SETUP) $(LIBRARY)
 	$(PYTHON) -m benchmarks --sweep 4 -o benchmarks/sweep.json $(ARGS)

@@ -1,7 +1,8 @@
 """The layers of our engines beside those of TensorRT-RTX alone. Needs no GPU.
 
 It measures the padded networks, and each model in models/ or in FOLDERS that the shapes.json
-beside it lists. It fails where a figure is worse than the recorded one.
+beside it lists. It says which targets are met, and fails where a figure is worse than the
+recorded one.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 import json
 import tempfile
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,29 @@ RECORD = Path(__file__).with_name("layers.json")
 MODELS = Path(__file__).parent.parent / "models"
 
 Totals = dict[str, int]
+Case = dict[str, Any]
+WHOLE_PROFILE = ", whole profile"
+
+
+@dataclass(frozen=True)
+class Target:
+    figure: str
+    limit: float
+    relative: bool = False
+    """The limit is a multiple of the figure of TensorRT-RTX alone."""
+
+    def judge(self, case: Case) -> Case:
+        limit = self.limit * case["alone"][self.figure] if self.relative else self.limit
+        words = f"{self.limit:g}x the bytes" if self.relative else f"{limit / 1e6:g} MB in copies"
+        return {"target": words, "met": case["ours"][self.figure] <= limit}
+
+
+TARGETS = {
+    "timm_tf_efficientnet_same": Target("bytes_moved", 1.05, relative=True),
+    f"timm_tf_efficientnet_same{WHOLE_PROFILE}": Target("bytes_moved", 1.05, relative=True),
+    "transformers_swin": Target("bytes_moved", 1.1, relative=True),
+    "faster_rcnn_r50 --fp16": Target("bytes_copied", 20e6),
+}
 
 
 def models(folders: list[Path], scratch: Path) -> Iterator[tuple[Path, dict[str, str]]]:
@@ -66,16 +90,20 @@ def ours(model: Path, keywords: Any, engine: Path) -> Totals:
     return asdict(built.layers)
 
 
-def measure(model: Path, shapes: dict[str, str], scratch: Path) -> dict[str, Any]:
-    """A model that needs plugins is measured with `--fp16` too."""
-    keywords = {f"{bound}_shapes": text for bound, text in shapes.items()}
+def measure(model: Path, shapes: dict[str, str], scratch: Path) -> dict[str, Case]:
+    """For the opt shapes alone and the whole profile; one that needs plugins, in both types."""
+    whole = {f"{bound}_shapes": text for bound, text in shapes.items()}
     engine = scratch / "model.engine"
-    stock = alone(model, keywords, engine)
-    cases = {model.stem: {"alone": stock, "ours": ours(model, keywords, engine)}}
-    if stock is None:
-        half = ours(model, {**keywords, "fp16": True}, engine)
-        cases[f"{model.stem} --fp16"] = {"alone": None, "ours": half}
-    return cases
+    if (stock := alone(model, whole, engine)) is None:
+        return {
+            model.stem + flag: {"alone": None, "ours": ours(model, whole | options, engine)}
+            for flag, options in (("", {}), (" --fp16", {"fp16": True}))
+        }
+    one = dict.fromkeys(whole, shapes["opt"])
+    return {
+        model.stem: {"alone": alone(model, one, engine), "ours": ours(model, one, engine)},
+        model.stem + WHOLE_PROFILE: {"alone": stock, "ours": ours(model, whole, engine)},
+    }
 
 
 def regressions(now: Totals, recorded: Totals) -> list[str]:
@@ -101,7 +129,7 @@ def describe(totals: Totals | None) -> str:
 def main(folders: tuple[Path, ...], part: str, update: bool) -> None:
     recorded, cases = json.loads(RECORD.read_text()), {}
     with tempfile.TemporaryDirectory() as scratch:
-        for model, shapes in models([MODELS, *folders], Path(scratch)):
+        for model, shapes in models([MODELS, MODELS / "backbones", *folders], Path(scratch)):
             if part in model.stem:
                 cases.update(measure(model, shapes, Path(scratch)))
     if not cases:
@@ -109,6 +137,9 @@ def main(folders: tuple[Path, ...], part: str, update: bool) -> None:
     worse = []
     for name, case in cases.items():
         click.echo(f"{name}\n  ours:  {describe(case['ours'])}\n  alone: {describe(case['alone'])}")
+        if name in TARGETS:
+            case.update(TARGETS[name].judge(case))
+            click.echo(f"  target: {case['target']}, {'met' if case['met'] else 'MISSED'}")
         if name in recorded:
             worse += [f"{name}: {how}" for how in regressions(case["ours"], recorded[name]["ours"])]
     if update:

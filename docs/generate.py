@@ -188,6 +188,33 @@ def named_cases(run: dict[str, Any]) -> list[str]:
     ]
 
 
+def layer_figures(totals: dict[str, int] | None) -> str:
+    if totals is None:
+        return "cannot build it"
+    return (
+        f"{totals['bytes_moved'] / 1e6:.1f} MB, {totals['count']} layers; "
+        f"copies {totals['bytes_copied'] / 1e6:.1f} MB; {totals['host_round_trips']} round trips"
+    )
+
+
+def layers(cases: dict[str, Any]) -> list[str]:
+    rows = [
+        (
+            name,
+            *map(layer_figures, (case["alone"], case["ours"])),
+            case.get("target", ""),
+            VERDICTS[case.get("met")],
+        )
+        for name, case in sorted(cases.items(), key=lambda item: ("met" not in item[1], item[0]))
+    ]
+    return [
+        "## Layers and bytes",
+        "From TensorRT-RTX's layer list, at the opt shapes. A model that it builds alone is "
+        "converted for those shapes alone, and for its whole profile.",
+        table(("case", "TensorRT-RTX alone", "ours", "target", ""), rows),
+    ]
+
+
 def sweep(run: dict[str, Any]) -> list[str]:
     cases = sorted((case for case in run["cases"] if "error" not in case), key=speedup)
     rows = []
@@ -220,7 +247,7 @@ def command_line(run: dict[str, Any]) -> list[str]:
 
 
 def performance() -> str:
-    parts = named_cases(results("results")) + sweep(results("sweep"))
+    parts = named_cases(results("results")) + layers(results("layers")) + sweep(results("sweep"))
     return "\n\n".join(parts + command_line(results("command_line")))
 
 

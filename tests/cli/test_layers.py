@@ -76,6 +76,19 @@ def test_the_benchmark_fails_on_a_regression(tmp_path, monkeypatch):
     assert result.output.count(" rose from ") == result.output.count("count rose from") == 1
 
 
+@pytest.mark.parametrize(("ours", "met"), [(105, True), (106, False)])
+def test_a_target_is_a_multiple_of_the_unchanged_model_or_a_size(ours, met):
+    case = {"alone": {"bytes_moved": 100}, "ours": {"bytes_moved": ours}}
+    assert benchmark.Target("bytes_moved", 1.05, relative=True).judge(case)["met"] == met
+    assert benchmark.Target("bytes_moved", 105).judge(case)["met"] == met
+
+
+def test_every_target_has_a_recorded_verdict():
+    record = json.loads(benchmark.RECORD.read_text())
+    for name, target in benchmark.TARGETS.items():
+        assert record[name].items() >= target.judge(record[name]).items()
+
+
 def test_it_says_when_the_library_is_not_needed():
     onnx.save(padded_networks.network("reflection"), "model.onnx")
     shapes = {f"{bound}_shapes": text for bound, text in padded_networks.SHAPES.items()}
