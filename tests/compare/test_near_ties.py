@@ -16,7 +16,7 @@ ALL_ROWS = "rows = Identity(features) places = Identity(anchors)"
 
 
 def detector(path, proposes, shared=0.0):
-    """The first feature scores the proposals, or else the boxes. `shared` is added and taken off."""
+    """The first feature scores the proposals, or else the boxes. `shared` comes and goes."""
     text = f"""g (float[{ROWS}, 8] x) => (float[n, 4] boxes, float[n] scores, int64[n] labels) {{
         hidden = MatMul(x, mix) raised = Add(hidden, shared) features = Sub(raised, shared)
         {PROPOSALS if proposes else ALL_ROWS}

@@ -19,6 +19,8 @@ Reasons = dict[int, str]
 """By the `id` of a node."""
 
 LARGEST, SMALLEST = 65504.0, 2.0**-14
+HEADROOM = 2  # other inputs, or the next sum, will give larger values
+_LEAST_VARIANCE = 5e-6  # fp16 holds a smaller value to worse than 0.6%
 _LEAST_SUBNORMAL = 2.0**-24
 _GUARD = 1e-3  # a constant up to this, added to a divisor or bounding it, is there to avoid 0
 BOX_MATRIX = 16  # a product with a constant this small converts box formats; it is no layer
@@ -26,6 +28,10 @@ _AXES = 4  # a product that sums this few terms transforms coordinates
 _PRODUCTS = ("Einsum", "Gemm", "MatMul")
 _SQUASHING = ("Clip", "HardSigmoid", "Sigmoid", "Softmax", "Tanh")
 _AFTER_A_GUARD = RESHAPES | {"Expand", "Pow", "Sqrt", "Tile", "Transpose"}
+_BEFORE_A_DIVISION = _AFTER_A_GUARD | {
+    *("Abs", "Add", "Clip", "Concat", "Div", "Max", "Mul", "Neg", "Slice", "Split", "Sub", "Sum"),
+    *_PRODUCTS,
+}
 
 
 def is_layer(node: Node, facts: Facts) -> bool:
@@ -78,19 +84,23 @@ def _out_of_range(nodes: list[Node], facts: Facts) -> Iterator[tuple[Node, str]]
     for node in nodes:
         tensors = [t for t in node.inputs if t.name and facts[t].dtype == np.float32]
         peaks = _peaks(node, tensors, facts)
-        overflows = any(peak > LARGEST for peak in peaks) or any(t.name in huge for t in tensors)
+        overflows = any(map(_is_huge, peaks)) or any(t.name in huge for t in tensors)
         if overflows:
-            yield node, "a constant or fill value is beyond the range of fp16"
+            yield node, "a constant or fill value is beyond the range of fp16, or close to that"
         elif any(0 < peak < SMALLEST for peak in peaks):
             yield node, "a constant is too small for fp16"
         if overflows and not _ends_a_fill(node, huge, facts):
             huge.update(tensor.name for tensor in node.outputs)
 
 
+def _is_huge(peak: float) -> bool:
+    return peak > LARGEST / HEADROOM
+
+
 def _ends_a_fill(node: Node, huge: set[str], facts: Facts) -> bool:
     if g.is_standard(node, "Div"):
         peak = max(_peaks(node, node.inputs[:1], facts), default=0)
-        return node.inputs[0].name not in huge and peak <= LARGEST
+        return node.inputs[0].name not in huge and not _is_huge(peak)
     norm = node.op.endswith("Normalization")
     return norm or g.is_standard(node, *_SQUASHING, *SHAPE_OPS) or is_layer(node, facts)
 
@@ -109,27 +119,70 @@ def _guards(nodes: list[Node], facts: Facts) -> Iterator[tuple[Node, str]]:
     """From the node that keeps a divisor from 0 to the division, and norms that do both."""
     reason = "an epsilon guards its division"
     for node in nodes:
-        if g.is_standard(node) and 0 < node.attrs.get("epsilon", 0) < _LEAST_SUBNORMAL:
+        if g.is_standard(node) and _epsilon_is_lost(node, facts):
             yield node, reason
         if not g.is_standard(node, "Div", "Log", "Pow", "Reciprocal"):
             continue
         divisor = node.inputs[1] if node.op == "Div" else node.inputs[0]
         if steps := _since_a_guard(divisor, facts):
-            yield from ((step, reason) for step in (node, *steps, *_products(node, facts)))
+            around = (*steps, *_products(node, facts), *_since_a_square(node, divisor, facts))
+            yield from ((step, reason) for step in (node, *around))
+
+
+def _epsilon_is_lost(norm: Node, facts: Facts) -> bool:
+    epsilon = norm.attrs.get("epsilon", 0)
+    if norm.op == "BatchNormalization" and (variance := facts[norm.inputs[4]].value) is not None:
+        return bool(0 < epsilon + variance.min(initial=1) < _LEAST_VARIANCE)
+    return bool(0 < epsilon < _LEAST_SUBNORMAL)
 
 
 def _since_a_guard(divisor: Tensor, facts: Facts, factors: bool = True) -> list[Node]:
     """Empty if it has no guard. A product of two norms, as in a cosine, has one for each."""
     first = g.producer(skip_back(divisor, _AFTER_A_GUARD))
-    if first and g.is_standard(first, "Add", "Clip", "Max", "Where"):
+    if first and g.is_standard(first, "Add", "Clip", "Max", "Sub", "Sum", "Where"):
         peaks = _peaks(first, [tensor for tensor in first.inputs if tensor.name], facts)
         if any(0 < peak <= _GUARD for peak in peaks):
             return list(_steps(divisor, first))
-    if first and factors and g.is_standard(first, "Mul"):
-        earlier = [n for t in first.inputs for n in _since_a_guard(t, facts, factors=False)]
+    if first and factors and g.is_standard(first, "Div", "Mul"):
+        parts = first.inputs[:1] if first.op == "Div" else first.inputs
+        earlier = [n for t in parts for n in _since_a_guard(t, facts, factors=False)]
         if earlier:
             return [*_steps(divisor, first), *earlier]
     return []
+
+
+def _since_a_square(division: Node, divisor: Tensor, facts: Facts) -> list[Node]:
+    """The products of data with data that a division's two sides start with, and what follows.
+
+    The quotient is as large for tiny values as for any, but their products vanish in fp16.
+    """
+
+    def sources(tensor: Tensor) -> list[Tensor]:
+        node = g.producer(tensor)
+        if node is None or not g.is_standard(node, *_BEFORE_A_DIVISION) or is_layer(node, facts):
+            return []
+        data = [t for t in node.inputs if t.name and facts[t].source == Source.DATA]
+        if len(data) == 1 or node.op == "Concat":
+            return data
+        # Behind a sum or a product there are features again, except in a linear attention.
+        return [t for t in data if node.op in _PRODUCTS and _is_product(g.producer(t), facts)]
+
+    sides = [divisor, division.inputs[0]]
+    sides += [t for node in _products(division, facts) for t in node.inputs if t.name]
+    kept: list[Node] = []
+    for side in sides:
+        path = [node for node in map(g.producer, walk([side], sources)) if node]
+        if last := max((i + 1 for i, n in enumerate(path) if _is_product(n, facts)), default=0):
+            kept += path[:last]
+    return kept
+
+
+def _is_product(node: Node | None, facts: Facts) -> bool:
+    """Of data with data. A gate, as in SiLU, is near 1/2 for tiny values and squares nothing."""
+    if not g.is_standard(node, "Mul", *_PRODUCTS):
+        return False
+    gated = any(g.is_standard(g.producer(tensor), *_SQUASHING) for tensor in node.inputs)
+    return not gated and all(facts[t].source == Source.DATA for t in node.inputs[:2])
 
 
 def _products(division: Node, facts: Facts) -> Iterator[Node]:
@@ -158,7 +211,13 @@ def _steps(tensor: Tensor, first: Node) -> Iterator[Node]:
 def _angles(nodes: list[Node], facts: Facts) -> Iterator[tuple[Node, str]]:
     """An angle of 2000 is off by up to a radian in fp16. A product that gives it stays too."""
     angles = [node.inputs[0] for node in nodes if g.is_standard(node, "Cos", "Sin", "Tan")]
-    for node in _since_a_layer(angles, facts, lambda layer: layer.op in _PRODUCTS):
+
+    def scales_positions(layer: Node) -> bool:
+        """A convolution does if it is the first layer; a later one reads features."""
+        earlier = g.upstream(layer.inputs[:1])[0] if layer.op not in _PRODUCTS else []
+        return not any(is_layer(node, facts) for node in earlier)
+
+    for node in _since_a_layer(angles, facts, scales_positions):
         yield node, "it computes an angle for Sin or Cos"
 
 
@@ -182,6 +241,9 @@ def _since_a_layer(
         node = g.producer(tensor)
         if node is None or is_layer(node, facts) or not g.is_standard(node):
             return []
+        if node.op == "If":
+            place = [output.name for output in node.outputs].index(tensor.name)
+            return [branch.outputs[place] for branch in g.subgraphs(node)]
         # What a sampler gives is features again.
         given = [] if node.op in ("GridSample", "RoiAlign", "Softmax") else node.inputs
         return [t for t in given if t.name and facts[t].dtype == np.float32]

@@ -105,6 +105,56 @@ def test_a_norm_whose_epsilon_rounds_to_zero(tmp_path):
     assert list(by_graph(model(tmp_path, body, s=np.ones(8)), x=x)) == ["n"]
 
 
+@pytest.mark.parametrize(
+    "quotient",
+    [
+        "p = Mul(h, h) q = Div(p, d)",
+        "p = Mul(h, h) r = Reciprocal(d) q = Mul(r, p)",
+        "p = Mul(h, h) n = Neg(p) s = Sub(p, minus_tiny) q = Div(n, s)",
+        "t = Transpose(h) p = MatMul(h, t) c = Concat <axis = 1> (p, p) q = Div(c, d)",
+        "t = Transpose(h) p = MatMul(t, h) o = MatMul(h, p) e = Div(d, large) q = Div(o, e)",
+    ],
+)
+def test_a_square_over_a_guarded_divisor(quotient, tmp_path):
+    body = f"""h = MatMul(x, w) m = ReduceSumSquare(h, last) d = Max(m, tiny) {quotient}
+        y = MatMul(q, v)"""
+    source = model(tmp_path, body, last=[-1], tiny=1e-14, minus_tiny=-1e-14, large=1e4)
+    assert "p" in by_graph(source, x=X * np.float32(2e-4))
+
+
+def test_a_guard_leaves_earlier_products_alone(tmp_path):
+    body = """h = MatMul(x, w) s = Sigmoid(h) gated = Mul(h, s) square = Mul(h, h)
+        sum = Add(gated, square) n = ReduceL2(sum, last) d = Max(n, tiny) q = Div(gated, d)
+        y = MatMul(q, v)"""
+    assert by_graph(model(tmp_path, body, last=[-1], tiny=1e-12), x=X).keys() <= {"d", "q"}
+
+
+def test_a_batch_norm_with_a_dead_channel_and_a_tiny_epsilon(tmp_path):
+    body = (
+        "a = MatMul(x, w) n = BatchNormalization <epsilon = 1e-7> (a, s, s, s, z) y = MatMul(n, v)"
+    )
+    assert list(by_graph(model(tmp_path, body, s=np.full(8, 0.1), z=np.arange(8.0)), x=X)) == ["n"]
+
+
+def test_a_fill_that_a_sum_takes_out_of_range(tmp_path):
+    body = """a = MatMul(x, w) c = Less(x, half) f = Where(c, fill, a) s = Add(f, f) t = Tanh(s)
+        y = MatMul(t, v)"""
+    assert list(by_graph(model(tmp_path, body, half=0.5, fill=-6e4), x=X)) == ["f", "s", "t"]
+
+
+def test_an_angle_from_a_first_convolution_or_a_branch(tmp_path):
+    body = (
+        """angle = Conv(x, k) s = Sin(angle) later = Conv(s, k) t = Cos(later) y = MatMul(t, v)"""
+    )
+    source = model(tmp_path, body, "float[1, 1, 8] x", 3, k=[[[0.7]]])
+    assert list(by_graph(source, x=4001 + X[None, :1])) == ["angle"]
+    body = """sum = ReduceSum <keepdims = 0> (x) yes = Greater(sum, zero)
+        z = If (yes) <then_branch = t () => (float[4, 8] angle) { angle = MatMul(x, w) },
+                      else_branch = e () => (float[4, 8] n) { n = Neg(x) }>
+        s = Sin(z) y = MatMul(s, v)"""
+    assert list(by_graph(model(tmp_path, body, zero=0.0), x=4001 + X)) == ["angle"]
+
+
 @pytest.mark.parametrize("keep", [(), "Pad"])
 def test_a_huge_fill(keep, tmp_path):
     body = "a = MatMul(x, w) p = Pad(a, pads, fill) t = Tanh(p) b = MatMul(t, v) y = MatMul(b, u)"
