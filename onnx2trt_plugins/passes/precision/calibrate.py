@@ -19,13 +19,14 @@ from onnx2trt_plugins.model.multiply_adds import multiply_adds
 from onnx2trt_plugins.passes.context import Context
 from onnx2trt_plugins.passes.options import Calibration
 from onnx2trt_plugins.passes.precision import blame, heads
-from onnx2trt_plugins.passes.precision.graph_rules import LARGEST, SMALLEST, Reasons
+from onnx2trt_plugins.passes.precision.graph_rules import HEADROOM, LARGEST, SMALLEST, Reasons
 
 Plan = Callable[[Container[int]], list[Narrowed]]
 """From the nodes that stay fp32 to those that become fp16."""
+Trial = Callable[[Sequence[Narrowed]], float]
 Feeds = Mapping[str, np.ndarray]
 
-_HEADROOM = 2  # other inputs will give larger values than these did
+_DEAR = 0.005  # of all multiply-adds
 
 
 def with_data(ctx: Context, data: Calibration, plan: Plan, kept: Reasons) -> Reasons:
@@ -118,17 +119,28 @@ class _Run:
         members = self._plan(self.kept)
         if members and (error := error_of(self._variant("fp16", members))) > 1:
             self._variants.pop("fp16")
-            suspects = [member for member in members if member.outputs]
-            facts = Facts(self._model, {name: value.shape for name, value in feeds.items()})
-            costs = [multiply_adds(member.node, facts) for member in suspects]
-            trials = blame.trials_for(costs)
 
             def without(culprits: Sequence[Narrowed]) -> float:
                 return trial(self._plan({*self.kept, *(id(one.node) for one in culprits)}))
 
-            culprits = blame.culprits(suspects, costs, error, trial, without, trials)
+            facts = Facts(self._model, {name: value.shape for name, value in feeds.items()})
+            culprits = _culprits(members, facts, error, trial, without)
             self._keep({id(one.node): "its rounding spoils the outputs" for one in culprits})
         return self._data.shows_anything(expected)
+
+
+def _culprits(
+    members: Sequence[Narrowed], facts: Facts, error: float, with_only: Trial, without: Trial
+) -> list[Narrowed]:
+    cost = {id(member): multiply_adds(member.node, facts) for member in members}
+    total = max(sum(cost.values()), 1)
+    # Where many nodes add to the error, whole groups stay. A dear layer must not be in theirs.
+    suspects = [member for member in members if member.outputs]
+    suspects.sort(key=lambda member: cost[id(member)] >= _DEAR * total)
+    costs = [cost[id(member)] for member in suspects]
+    trials = blame.trials_for(costs)
+    found = blame.culprits(suspects, costs, error, with_only, without, trials)
+    return blame.acquit(found, [cost[id(one)] / total for one in found], without, trials // 4)
 
 
 def _narrowed(member: Narrowed) -> list[Tensor]:
@@ -142,7 +154,7 @@ def _out_of_range(members: Sequence[Narrowed], probes: Mapping[str, Probe]) -> R
     for member in (member for member in members if member.outputs):
         peaks = [probes[tensor.name].peak for tensor in _narrowed(member) if tensor.name in probes]
         # A mask of -inf is as good in fp16; what it may hide shows in the outputs.
-        if any(LARGEST / _HEADROOM < peak < math.inf for peak in peaks):
+        if any(LARGEST / HEADROOM < peak < math.inf for peak in peaks):
             reasons[id(member.node)] = "its values overflow fp16, or come close to that"
         elif any(0 < peak < SMALLEST for peak in peaks):
             reasons[id(member.node)] = "its values vanish in fp16"
