@@ -40,7 +40,7 @@ def command(
 def _convert(keywords: dict[str, Any]) -> Any:
     from onnx2trt_plugins.api.convert import convert
 
-    with progress_bar() as progress:
+    with progress_bar(keywords, builds=True) as progress:
         report = convert(**keywords, progress=progress)
     print_rewrite(report)
     assert report.engine is not None

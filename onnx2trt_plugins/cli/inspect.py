@@ -23,7 +23,7 @@ def command(model: Path, **keywords: Any) -> None:
     """
     from onnx2trt_plugins.api.inspect import inspect
 
-    with progress_bar(shown=bool(keywords.get("fp16") or keywords.get("int8"))) as progress:
+    with progress_bar(keywords) as progress:
         report = inspect(model, **keywords, progress=progress)
     print_rewrite(report, every_finding=True)
     say(f"Size tensors, each a trip to the host: {report.size_tensors}")

@@ -1,12 +1,20 @@
-"""Plain text output, and a progress bar where there is a terminal."""
+"""Plain text output, and progress: a bar on a terminal, and a few lines elsewhere."""
 
 import contextlib
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import click
 
+Progress = Callable[[str, float], None]
+
+QUIET_CALIBRATION, QUIET_BUILD = 5.0, 30.0
+"""Seconds of work before the first line of progress."""
+_LONGEST_PAUSE = 60.0
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -43,10 +51,39 @@ def size(count: float) -> str:
 
 
 @contextlib.contextmanager
-def progress_bar(shown: bool = True) -> Iterator[Callable[[str, float], None] | None]:
-    """Gives a function that takes a step's name and the share done; None off a terminal."""
-    if not shown or not sys.stderr.isatty():
+def _progress_lines(quiet_seconds: float) -> Iterator[Progress]:
+    """Names the current step ever less often, so that a log stays short."""
+    current, done, start = "Loading", threading.Event(), time.monotonic()
+
+    def note(step: str, _: float) -> None:
+        nonlocal current
+        current = step
+
+    def report() -> None:
+        pause = quiet_seconds
+        while not done.wait(pause):
+            click.echo(f"[{time.monotonic() - start:.0f} s] {plain(current)}", err=True)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    reporter = threading.Thread(target=report, daemon=True)
+    reporter.start()
+    try:
+        yield note
+    finally:
+        done.set()
+        reporter.join()
+
+
+@contextlib.contextmanager
+def progress_bar(keywords: Mapping[str, Any], builds: bool = False) -> Iterator[Progress | None]:
+    """Gives a function that takes a step's name and the share done; None for quick commands."""
+    calibrates = keywords.get("fp16") or keywords.get("int8")
+    if not calibrates and not builds:
         yield None
+        return
+    if not sys.stderr.isatty():
+        with _progress_lines(QUIET_CALIBRATION if calibrates else QUIET_BUILD) as note:
+            yield note
         return
     from rich import progress
     from rich.console import Console

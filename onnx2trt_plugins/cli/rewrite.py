@@ -22,6 +22,6 @@ def command(model: Path, output: Path, **keywords: Any) -> None:
     """
     from onnx2trt_plugins.api.rewrite import rewrite
 
-    with progress_bar(shown=bool(keywords.get("fp16") or keywords.get("int8"))) as progress:
+    with progress_bar(keywords) as progress:
         report = rewrite(model, output, **keywords, progress=progress)
     print_rewrite(report)

@@ -1,6 +1,7 @@
 """Runs the command line, in this process or in a real one."""
 
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -20,6 +21,10 @@ class Result:
     code: int
     out: str
     err: str
+
+    def __post_init__(self):
+        """A slow machine adds lines of progress."""
+        self.err = re.sub(r"^\[\d+ s\] .*\n", "", self.err, flags=re.MULTILINE)
 
     def fails(self, code, *fragments):
         """Asserts this exit code and one line on stderr that holds every fragment."""
