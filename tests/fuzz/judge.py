@@ -10,9 +10,9 @@ from onnx2trt_plugins.errors import ConversionError, UsageError
 from tests.fuzz import rewriting
 from tests.fuzz.facts import Contradiction, check_facts
 from tests.fuzz.program import walk
-from tests.fuzz.runtime import Failed, Runner, exposed
+from tests.fuzz.runtime import Failed, RoundingRunner, Runner, exposed
 
-TOLERANCE = 1e-4
+TOLERANCE, FP16_TOLERANCE = 1e-4, 1e-2
 MOST_GROWTH = 8
 STAGES = ORIGINAL, REWRITING, REWRITTEN = range(3)
 
@@ -63,7 +63,8 @@ def _is_refusal(error, program):
     names = {name for node in walk(program.model.graph.node) for name in (node.name, *node.output)}
     quoted = re.findall(r"'([^']+)'", str(error))
     named = any(text in names or text.partition("/")[0] in names - {""} for text in quoted)
-    return type(error) is ConversionError and named
+    kind = UsageError if program.bypassed else ConversionError
+    return type(error) is kind and named
 
 
 def _gist(error):
@@ -80,8 +81,9 @@ def _rewrite_and_compare(program, runs, enter):
 
 
 def _first_fault(program, proto, runs):
+    half = program.options.get("fp16")
     try:
-        runner = Runner(proto)
+        runner = RoundingRunner(proto) if half else Runner(proto)
     except Failed as error:
         return f"does not load: {_gist(error)}", str(error)
     for feed, expected in runs:
@@ -95,7 +97,7 @@ def _first_fault(program, proto, runs):
         if program.options.get("static_outputs"):
             actual = _unpadded(actual, expected)
         for name, want in expected.items():
-            if found := difference(want, actual[name]):
+            if found := difference(want, actual[name], FP16_TOLERANCE if half else TOLERANCE):
                 where = "" if inside else " outside the profile"
                 return (
                     f"wrong {found}{where}",
@@ -118,7 +120,7 @@ def _waste(original, rewritten, feed):
     return None
 
 
-def difference(want, got):
+def difference(want, got, tolerance=TOLERANCE):
     """`type`, `shape`, `values` or None."""
     if want.dtype != got.dtype:
         return "type"
@@ -130,7 +132,7 @@ def difference(want, got):
         return None
     # A sum's error follows its largest terms, also where they cancel.
     scale = np.abs(want[np.isfinite(want)]).max(initial=1)
-    close = np.allclose(got, want, TOLERANCE, TOLERANCE * scale, equal_nan=True)
+    close = np.allclose(got, want, tolerance, tolerance * scale, equal_nan=True)
     return None if close else "values"
 
 

@@ -27,6 +27,8 @@ class Program:
     """A profile that the model is rewritten for first."""
     lean: bool = False
     """Whether the rewrite may make no tensor much larger than the original's largest."""
+    bypassed: dict = field(default_factory=dict)
+    """The tensors that `--raw-masks` should leave out, and those that their readers get."""
 
     def reference(self):
         """The model whose results are the right ones."""
@@ -37,6 +39,8 @@ class Program:
             append.apply(ctx)
             ctx.cleanup()
             model = ctx.model.to_proto()
+        for node in model.graph.node:
+            node.input[:] = [self.bypassed.get(name, name) for name in node.input]
         _check_concats(model.graph)
         for tensor in model.graph.initializer:
             if tensor.name in self.intended:

@@ -3,6 +3,10 @@
 import onnxruntime as ort
 from onnx import helper
 
+from onnx2trt_plugins import scratch
+from onnx2trt_plugins.model.cpu_session import RunError
+from onnx2trt_plugins.model.emulation import Emulator
+from onnx2trt_plugins.model.io.importer import from_proto
 from tests.fuzz.program import copied
 
 
@@ -42,6 +46,21 @@ class Runner:
             except Failed:
                 continue
         return pairs
+
+
+class RoundingRunner(Runner):
+    """The file must load as it is, but runs with the rounding that ONNX Runtime would skip."""
+
+    def __init__(self, model):
+        super().__init__(model)
+        with scratch.folder() as folder:
+            self._variant = Emulator(from_proto(copied(model)), folder).variant()
+
+    def run(self, feed):
+        try:
+            return self._variant.run({name: feed[name] for name in self._inputs})[0]
+        except RunError as error:
+            raise Failed(error) from error
 
 
 def exposed(model):

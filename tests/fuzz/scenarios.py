@@ -9,8 +9,8 @@ from tests.fuzz.fragments.boxes import kept_rows, suppress
 from tests.fuzz.fragments.images import resize_to_a_computed_size
 from tests.fuzz.fragments.masks import hits, select
 from tests.fuzz.generate import finish, scenario
-from tests.fuzz.program import Program
-from tests.fuzz.writer import BOOL, END, FLOAT, INT
+from tests.fuzz.program import Program, copied
+from tests.fuzz.writer import BOOL, END, FLOAT, INT, Value
 from tests.passes.add_nms import heads
 from tests.passes.fuse.detection import detection_graphs, proposal_graphs
 from tests.passes.fuse.roi import cases, test_loops, test_poolers
@@ -71,6 +71,30 @@ def pooler(w):
 def loop_over_boxes(w):
     model = test_loops.loop_of(w.choice(*test_loops.SAMPLES))
     return Program(model, [test_loops.feeds(model, n) for n in (0, 1, w.rng.randint(2, 12))])
+
+
+@scenario(0.001)
+def raw_masks(w):
+    """Pixel-wise nodes must get the small masks. Others may be refused."""
+    model = copied(test_loops.loop_of("PasteMasks"))
+    output = model.graph.output[0]
+    bypassed, x = {output.name: model.graph.input[0].name}, Value(output.name)
+    steps = (
+        lambda x: w.Mul(x, 255.0),
+        lambda x: w.Sub(1.0, x),
+        lambda x: w.cast(w.Greater(x, 0.5), FLOAT),
+        lambda x: w.Where(w.Less(x, 0.25), 0.0, 1.0),
+        lambda x: w.Squeeze(w.Unsqueeze(x, [1]), [1]),
+        lambda x: w.Mul(x, x),
+        lambda x: w.Transpose(x, perm=[0, 1, 3, 2]),
+    )
+    for _ in range(w.choice(1, 2, 3)):
+        x = w.choice(*steps)(x)
+    model.graph.node.extend(w.nodes)
+    model.graph.initializer.extend(w.constants)
+    output.name = x.name
+    feeds = [test_loops.feeds(model, n) for n in (0, 1, w.rng.randint(2, 12))]
+    return Program(model, feeds, {"raw_masks": True}, bypassed=bypassed)
 
 
 @scenario(0.004)
