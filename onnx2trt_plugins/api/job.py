@@ -23,13 +23,10 @@ from onnx2trt_plugins.model.op_classes import COUNTING
 from onnx2trt_plugins.model.precision import precision_of
 from onnx2trt_plugins.model.profiles import Input, Profiles, graph_inputs
 from onnx2trt_plugins.model.shape_options import read_profiles
-from onnx2trt_plugins.ops import OPS
-from onnx2trt_plugins.passes.add_nms.append import suggestion_of_nms
-from onnx2trt_plugins.passes.fuse import pad
+from onnx2trt_plugins.ops import OPS, has_size_tensor
+from onnx2trt_plugins.passes.add_nms.suggestion import suggestion_of_nms
 from onnx2trt_plugins.passes.options import RewriteOptions
 from onnx2trt_plugins.passes.pipeline import rewrite_model
-from onnx2trt_plugins.passes.precision.graph_rules import check_patterns
-from onnx2trt_plugins.passes.size_tensors.plugin_ops import has_size_tensor
 
 if TYPE_CHECKING:
     from onnx2trt_plugins.api.calibration import InputCalibration
@@ -60,7 +57,7 @@ class Job:
         data = self.calibration and replace(self.calibration, model=self.model, notes=report.notes)
         was_standard = all(map(is_standard, all_nodes(self.model.graph)))
         report.findings = rewrite_model(self.model, replace(self.options, calibration=data))
-        if was_standard and not self.options.require and pad.are_the_only_plugins(self.model):
+        if was_standard and not self.options.require and _has_only_optional_plugins(self.model):
             report.notes.append(
                 "TensorRT builds this model with no plugin: --only-needed spares you the library."
             )
@@ -129,11 +126,17 @@ def load_job(path: PathLike, values: Values, outputs: Sequence[PathLike | None] 
     if options.lowers_precision:
         from onnx2trt_plugins.api.calibration import calibration
         from onnx2trt_plugins.api.input_data import files_read
+        from onnx2trt_plugins.passes.precision.graph_rules import check_patterns
 
         check_patterns(model.graph, options.keep_fp32, OPS)
         job.calibration = calibration(values, model, inputs, profiles)
         check_outputs(outputs, files_read(job.calibration.data))
     return job
+
+
+def _has_only_optional_plugins(model: Model) -> bool:
+    others = [node for node in all_nodes(model.graph) if not is_standard(node)]
+    return bool(others) and all(is_plugin(node) and OPS[node.op].optional for node in others)
 
 
 def _gives_size_tensor(node: Node) -> bool:

@@ -1,18 +1,22 @@
 """What `convert`, `rewrite` and `inspect` return, which is also what `--report` writes."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from onnx2trt_plugins.api.paths import PathLike
-from onnx2trt_plugins.engine.layers import LayerTotals
-from onnx2trt_plugins.engine.network import Binding, Refusal
 from onnx2trt_plugins.errors import describe, is_usage
 from onnx2trt_plugins.model.io import onnx_file
 from onnx2trt_plugins.model.profiles import Profile
 from onnx2trt_plugins.passes.options import Finding
 from onnx2trt_plugins.report import write_report
+
+if TYPE_CHECKING:
+    from onnx2trt_plugins.engine.layers import LayerTotals
+    from onnx2trt_plugins.engine.network import Binding, Refusal
 
 
 @dataclass

@@ -22,7 +22,7 @@ from onnx2trt_plugins.compare.runners import OnnxSide, is_engine, selects_boxes
 from onnx2trt_plugins.engine import backend_choice, process
 from onnx2trt_plugins.engine.library import library_path
 from onnx2trt_plugins.errors import UsageError
-from onnx2trt_plugins.passes.add_nms.append import suggestion_of_nms
+from onnx2trt_plugins.passes.add_nms.suggestion import suggestion_of_nms
 from onnx2trt_plugins.predict import files
 from onnx2trt_plugins.predict.batches import Batch, RunJob, batches, send_engine_batches
 from onnx2trt_plugins.predict.decode import Decoder, Reading

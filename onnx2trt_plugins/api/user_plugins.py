@@ -1,21 +1,24 @@
 """A user's own plugins: `--plugin-lib` and `--map`."""
 
+from __future__ import annotations
+
 import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import onnx
 from onnx import AttributeProto
 
-from onnx2trt_plugins.engine import probe, process
-from onnx2trt_plugins.engine.backend_choice import choose_backend
-from onnx2trt_plugins.engine.probe import RegisteredPlugin
 from onnx2trt_plugins.errors import ConversionError, UsageError, suggestion
 from onnx2trt_plugins.model.graph import Node, all_nodes, is_plugin, label
 from onnx2trt_plugins.model.io.exporter import node_proto
 from onnx2trt_plugins.model.model import Model
 from onnx2trt_plugins.ops.base import SHAPE_INPUTS_ATTRIBUTE
+
+if TYPE_CHECKING:
+    from onnx2trt_plugins.engine.probe import RegisteredPlugin
 
 _DOMAIN = "trt.plugins"
 _PARSER_ATTRIBUTES = ("plugin_version", "plugin_namespace", SHAPE_INPUTS_ATTRIBUTE)
@@ -83,6 +86,9 @@ def find_own_plugins(
     libraries = list(dict.fromkeys(paths))
     if not libraries and not wanted:
         return OwnPlugins([], {}, [])
+    from onnx2trt_plugins.engine import probe, process
+    from onnx2trt_plugins.engine.backend_choice import choose_backend
+
     for library in libraries:
         if not library.is_file():
             raise UsageError(f"--plugin-lib: there is no file {library}")

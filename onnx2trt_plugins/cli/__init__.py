@@ -11,12 +11,22 @@ from typing import Any
 import click
 
 from onnx2trt_plugins import __version__
-from onnx2trt_plugins.cli.options import join_shapes
 from onnx2trt_plugins.cli.printing import complain
+from onnx2trt_plugins.cli.shape_words import join_shapes
 from onnx2trt_plugins.errors import Error, describe
 
 #: Each is a module here that defines `command` and imports nothing heavy until it runs.
-COMMANDS = ("convert", "rewrite", "inspect", "run", "compare", "bench", "plugins", "doctor")
+#: With the first line of its help at hand, `--help` imports none of them.
+COMMANDS = {
+    "convert": "Rewrite an ONNX model and build its TensorRT engine.",
+    "rewrite": "Write an ONNX file with plugin nodes, and build nothing.",
+    "inspect": "Show what converting a model would do.",
+    "run": "Run an ONNX file or an engine, and show what it finds.",
+    "compare": "Run two ONNX files or engines on the same inputs.",
+    "bench": "Time each plugin node of a model on the local GPU.",
+    "plugins": "List the plugin ops and their attributes.",
+    "doctor": "Check the back ends, GPU, driver and library.",
+}
 
 
 def _enable_debug(ctx: click.Context, _: click.Parameter, enabled: bool) -> None:
@@ -46,6 +56,10 @@ class _Commands(click.Group):
             command = importlib.import_module(f"{__name__}.{name}").command
             self.add_command(_debug_option(command), name)
         return self.commands.get(name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         return super().parse_args(ctx, join_shapes(args))

@@ -1,6 +1,5 @@
 """Turns the options that `api/options.py` declares into click's."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +9,6 @@ from onnx2trt_plugins.api.keywords import options_of
 from onnx2trt_plugins.api.option_kinds import File, Option, Switch
 
 Decorator = Callable[[Any], Any]
-
-_SHAPES_FLAG = re.compile(r"--((min|opt|max)[-_]?)?[sS]hapes(=|$)")
-_SHAPES_REST = re.compile(r"([^-].*:)?[\[(]?[0-9][0-9x,]*[\])]?(,.*)?")
 
 
 class _Declared(click.Option):
@@ -48,17 +44,3 @@ def declared(*groups: type) -> Decorator:
 
 def file_argument(name: str, **settings: Any) -> Decorator:
     return click.argument(name, type=lambda text: File(name).from_texts([text]), **settings)
-
-
-def join_shapes(words: list[str]) -> list[str]:
-    """Polygraphy's `--max-shapes a:[1,3] b:[4]` reaches us as two words; this makes them one."""
-    joined: list[str] = []
-    in_shapes = False
-    for word in words:
-        if in_shapes and _SHAPES_REST.fullmatch(word):
-            joined[-1] += f" {word}"
-            continue
-        after_flag = bool(joined and _SHAPES_FLAG.fullmatch(joined[-1]))
-        in_shapes = after_flag or bool("=" in word and _SHAPES_FLAG.match(word))
-        joined.append(word)
-    return joined

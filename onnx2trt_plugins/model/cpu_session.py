@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
-import onnxruntime as ort
-from onnxruntime.capi import onnxruntime_pybind11_state as status
 
 from onnx2trt_plugins.errors import ConversionError
 from onnx2trt_plugins.model.graph import PLUGIN_DOMAIN
 
-# Some kernels warn through the global logger, which a session's own level does not reach.
-ort.set_default_logger_severity(3)
+if TYPE_CHECKING:
+    import onnxruntime as ort
 
 
 class RunError(ConversionError):
@@ -45,6 +43,11 @@ def runtime_session(
     model: bytes | Path, in_file_order: bool = False
 ) -> ort.InferenceSession | None:
     """ONNX Runtime on the CPU; None where it lacks a kernel. A file is taken for a whole model."""
+    import onnxruntime as ort  # slow, and many rewrites run nothing
+    from onnxruntime.capi import onnxruntime_pybind11_state as status
+
+    # Some kernels warn through the global logger, which a session's own level does not reach.
+    ort.set_default_logger_severity(3)
     options = ort.SessionOptions()
     # Fusions would differ between two models, and add rounding errors that neither has.
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

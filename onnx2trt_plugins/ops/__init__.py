@@ -1,6 +1,6 @@
 """Our ops: for each, its attributes and its meaning as an ONNX function."""
 
-from onnx2trt_plugins.model.graph import Node
+from onnx2trt_plugins.model.graph import Node, is_plugin
 from onnx2trt_plugins.ops.anchor_decode import AnchorDecode
 from onnx2trt_plugins.ops.base import Op
 from onnx2trt_plugins.ops.box_detections import BoxDetections
@@ -41,3 +41,7 @@ OPS: dict[str, type[Op]] = {
 def op_of(node: Node) -> Op:
     """The op that one of our nodes holds."""
     return OPS[node.op].from_attributes(node.attrs)
+
+
+def has_size_tensor(node: Node) -> bool:
+    return is_plugin(node) and op_of(node).has_size_tensor

@@ -71,6 +71,8 @@ class Op:
     """The output is too large to copy: the op follows TrimRows, or zeroes unused rows itself."""
     exact: ClassVar[bool] = False
     """It only moves values, so the plugin must give the very bits of the body."""
+    optional: ClassVar[bool] = False
+    """Every back end builds what it replaces, so a model of only such ops needs no plugin."""
     has_slots: ClassVar[bool] = False
     """An attribute sets the number of output rows, so later sizes must not be folded."""
     reorders_rows: ClassVar[bool] = False

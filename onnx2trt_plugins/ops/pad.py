@@ -46,6 +46,7 @@ class DynamicPad(Op):
     value_input: bool = False
     """Take the fill from a one-element tensor of the data's type."""
 
+    optional = True
     exact = fp16_outputs = True
 
     def validate(self) -> None:

@@ -31,6 +31,8 @@ class Context:
         self.evidence: set[Evidence] = set()
         """All that the edits so far rest on."""
         self.index: GraphIndex
+        self.ops: set[str] = set()
+        """Those of all nodes in any domain, as of the last `cleanup`."""
         self._nodes: list[Node] = []
         self._cleaned_at = -1
         self.cleanup()
@@ -60,6 +62,7 @@ class Context:
         g.cleanup(self.model.graph)
         self.index = GraphIndex(self.model.graph)
         self._nodes = g.all_nodes(self.model.graph)
+        self.ops = {node.op for node in self._nodes}
 
     def nodes(self, *ops: str) -> Iterator[Node]:
         """The standard nodes of these ops in all scopes, less those that are replaced meanwhile."""
@@ -76,7 +79,7 @@ class Context:
     def plugins(self, *ops: str) -> Iterator[Node]:
         """As `nodes`, for our own ops."""
         self.cleanup()
-        found = [node for node in self._nodes if g.is_plugin(node, *ops)]
+        found = [node for node in self._nodes if node.domain and g.is_plugin(node, *ops)]
         return filter(g.is_live, found)
 
     def scope(self, node: Node) -> Graph:

@@ -2,13 +2,44 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
 from onnx2trt_plugins.passes.canonicalize.normalize import normalize
 from onnx2trt_plugins.passes.context import Context
 
-Pass = Callable[[Context], None]
+Run = Callable[[Context], None]
+
+
+class Pass:
+    """The function `apply` of a module in `passes`, or `module:function`.
+
+    It runs only on a model that holds one of `ops`, with `option` given and where `when` holds.
+    Only then is it imported: importing all passes takes longer than most rewrites.
+    """
+
+    def __init__(
+        self, name: str, *ops: str, option: str = "", when: Callable[[Context], bool] | None = None
+    ) -> None:
+        self._module, _, self._function = name.partition(":")
+        self._ops, self._option, self._when = ops, option, when
+
+    @property
+    def function(self) -> Run:
+        module = importlib.import_module(f"{__package__}.{self._module}")
+        return getattr(module, self._function or "apply")
+
+    def applies(self, ctx: Context) -> bool:
+        if self._ops and ctx.ops.isdisjoint(self._ops):
+            return False
+        if self._option and not getattr(ctx.options, self._option):
+            return False
+        return self._when is None or self._when(ctx)
+
+    def __call__(self, ctx: Context) -> None:
+        if self.applies(ctx):
+            self.function(ctx)
 
 
 @dataclass(frozen=True)
@@ -18,7 +49,7 @@ class KeepsFacts:
     Inferring a whole detector's facts again costs more than most passes do.
     """
 
-    run: Pass
+    run: Run
 
 
 class Repeat:
@@ -37,7 +68,7 @@ class Refresh:
     when: Callable[[Context], bool]
 
 
-Step = Pass | KeepsFacts | Repeat | Refresh
+Step = Run | KeepsFacts | Repeat | Refresh
 
 
 def run_passes(ctx: Context, steps: Iterable[Step]) -> None:

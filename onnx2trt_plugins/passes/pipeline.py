@@ -4,80 +4,54 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import onnx
+
 from onnx2trt_plugins.model.io import profile_metadata
 from onnx2trt_plugins.model.model import Model
-from onnx2trt_plugins.passes import check_batch, overrides
-from onnx2trt_plugins.passes.add_nms import append
-from onnx2trt_plugins.passes.canonicalize import masks, normalize, one_hot, sequences
-from onnx2trt_plugins.passes.canonicalize.branches import (
-    fold,
-    guards,
-    lift,
-    ranks,
-    speculate,
-    uneven,
-)
+from onnx2trt_plugins.model.op_classes import COMPARISONS, QUANTIZED
+from onnx2trt_plugins.ops import OPS, has_size_tensor
+from onnx2trt_plugins.passes.canonicalize import normalize
 from onnx2trt_plugins.passes.context import Context
-from onnx2trt_plugins.passes.foreign import convert as foreign
-from onnx2trt_plugins.passes.fuse import (
-    mask_sum,
-    nms,
-    nonzero,
-    pad,
-    pad_fold,
-    scatter_reduce,
-    score_filter,
-    top_k,
+from onnx2trt_plugins.passes.manager import (
+    KeepsFacts,
+    Pass,
+    Refresh,
+    Repeat,
+    Step,
+    refresh,
+    run_passes,
 )
-from onnx2trt_plugins.passes.fuse.attention import deformable_attention, projections
-from onnx2trt_plugins.passes.fuse.detection import (
-    box_decode,
-    box_detections,
-    first_rows,
-    join_decode,
-    loops,
-    region_proposals,
-)
-from onnx2trt_plugins.passes.fuse.roi import heatmap_keypoints, paste_masks, raw_masks, roi_align
-from onnx2trt_plugins.passes.layout import channels_last, half_pads
-from onnx2trt_plugins.passes.legalize import (
-    bounds,
-    ceil_pools,
-    compress,
-    constant_norm,
-    constants,
-    conv_1d,
-    counted_slices,
-    crop_loops,
-    deform_conv,
-    equal_sizes,
-    eye_like,
-    flag_ranks,
-    float_sizes,
-    loop_state,
-    loop_windows,
-    older_versions,
-    own_workspace,
-    plugin_types,
-    resize,
-    scalars,
-    shape_checks,
-    slice_axes,
-    uint8,
-    unique,
-    vectors,
-)
-from onnx2trt_plugins.passes.manager import KeepsFacts, Refresh, Repeat, Step, refresh, run_passes
 from onnx2trt_plugins.passes.options import Finding, RewriteOptions
-from onnx2trt_plugins.passes.precision import fp16, quantized
-from onnx2trt_plugins.passes.precision.int8 import quantize
-from onnx2trt_plugins.passes.size_tensors import (
-    heads,
-    max_length,
-    opt_sizes,
-    placement,
-    static_outputs,
-)
+
+
+def _has_plugins(ctx: Context) -> bool:
+    return any(ctx.plugins())
+
+
+def _has_unknown_ops(ctx: Context) -> bool:
+    return any(op not in OPS and not onnx.defs.has(op) for op in ctx.ops)
+
+
+def _has_sequences(ctx: Context) -> bool:
+    return any("Sequence" in op for op in ctx.ops)
+
+
+def _has_loop_bodies(ctx: Context) -> bool:
+    return bool(ctx.index.loop_bodies)
+
+
+def _has_size_tensors(ctx: Context) -> bool:
+    return any(map(has_size_tensor, ctx.plugins()))
+
+
+def _places_size_tensors(ctx: Context) -> bool:
+    return ctx.options.static_outputs or _has_size_tensors(ctx)
+
+
+def _pads_on_rows(ctx: Context) -> int:
+    """The number of DynamicPad nodes whose input has a data-dependent size."""
+    return sum(ctx.facts[node.inputs[0]].data_dependent for node in ctx.plugins("DynamicPad"))
+
 
 PREPARATION: list[Step] = [
     KeepsFacts(normalize.take_ranks_from_profiles),
@@ -88,100 +62,100 @@ PREPARATION: list[Step] = [
 
 PASSES: list[Step] = [
     # Check the options against the model, and drop the checks of an earlier rewrite
-    overrides.check,
-    shape_checks.remove,
-    foreign.apply,
-    check_batch.apply,
+    Pass("overrides:check", option="settings"),
+    Pass("legalize.shape_checks:remove", "Reshape"),
+    Pass("foreign.convert", when=_has_unknown_ops),
+    Pass("check_batch", option="profiles"),
     # --add-nms, while the outputs are as the user knows them
-    append.apply,
+    Pass("add_nms.append", option="add_nms"),
     # Canonicalize: one form for what exporters write in many
-    Repeat(fold.apply),
-    Repeat(loops.apply),
-    Repeat(sequences.apply),
-    foreign.apply,  # what came from a sequence has a type only now
-    foreign.report_left,
-    scalars.apply,
-    static_outputs.fix_squeezed_axes,
-    quantized.apply,
-    KeepsFacts(uint8.apply),
-    masks.apply,
-    first_rows.bound_ranges,
+    Repeat(Pass("canonicalize.branches.fold", "If")),
+    Repeat(Pass("fuse.detection.loops", "NonMaxSuppression")),
+    Repeat(Pass("canonicalize.sequences", when=_has_sequences)),
+    Pass("foreign.convert", when=_has_unknown_ops),  # what came from a sequence has a type only now
+    Pass("foreign.convert:report_left", when=_has_unknown_ops),
+    Pass("legalize.scalars", "Range"),
+    Pass("size_tensors.static_outputs:fix_squeezed_axes", option="static_outputs"),
+    Pass("precision.quantized", *QUANTIZED),
+    KeepsFacts(Pass("legalize.uint8")),
+    Pass("canonicalize.masks", "ScatterND", "GatherND"),
+    Pass("fuse.detection.first_rows:bound_ranges", "NonMaxSuppression", "BoxDetections"),
     # Fuse whole stages of a detector
-    deformable_attention.apply,
-    projections.apply,
-    KeepsFacts(region_proposals.apply),
-    KeepsFacts(box_detections.apply),
-    Repeat(first_rows.drop_slices),
-    KeepsFacts(box_decode.apply),
-    KeepsFacts(join_decode.apply),
-    KeepsFacts(roi_align.apply),
-    KeepsFacts(paste_masks.apply),
-    KeepsFacts(raw_masks.apply),
-    KeepsFacts(heatmap_keypoints.apply),
+    Pass("fuse.attention.deformable_attention", "GridSample"),
+    Pass("fuse.attention.projections", "DeformableAttention"),
+    KeepsFacts(Pass("fuse.detection.region_proposals", "NonMaxSuppression")),
+    KeepsFacts(Pass("fuse.detection.box_detections", "NonMaxSuppression")),
+    Repeat(Pass("fuse.detection.first_rows:drop_slices", "NonMaxSuppression", "BoxDetections")),
+    KeepsFacts(Pass("fuse.detection.box_decode", "Exp")),
+    KeepsFacts(Pass("fuse.detection.join_decode", "BoxDetections")),
+    KeepsFacts(Pass("fuse.roi.roi_align", "RoiAlign")),
+    KeepsFacts(Pass("fuse.roi.paste_masks", "Loop")),
+    KeepsFacts(Pass("fuse.roi.raw_masks", option="raw_masks")),
+    KeepsFacts(Pass("fuse.roi.heatmap_keypoints", "Loop")),
     # Restate Loops and flags that TensorRT cannot build
-    crop_loops.apply,
-    loop_state.apply,
-    Repeat(loop_windows.apply),
-    loop_state.fix_reshapes,
-    flag_ranks.apply,
-    counted_slices.apply,
+    Pass("legalize.crop_loops", "Loop"),
+    Pass("legalize.loop_state", "Loop"),
+    Repeat(Pass("legalize.loop_windows", when=_has_loop_bodies)),
+    Pass("legalize.loop_state:fix_reshapes", "Loop"),
+    Pass("legalize.flag_ranks", "If"),
+    Pass("legalize.counted_slices", "Slice"),
     # Take size tensors out of If branches
-    Repeat(guards.apply),
-    speculate.apply,
-    lift.apply,
-    uneven.apply,
-    ranks.check,
+    Repeat(Pass("canonicalize.branches.guards", "If")),
+    Pass("canonicalize.branches.speculate", "If"),
+    Pass("canonicalize.branches.lift", "If"),
+    Pass("canonicalize.branches.uneven", "If"),
+    Pass("canonicalize.branches.ranks:check", "If"),
     # Restate the ops that TensorRT lacks
-    constants.apply,
-    float_sizes.apply,
-    eye_like.apply,
-    deform_conv.apply,
-    unique.apply,
+    Pass("legalize.constants"),
+    Pass("legalize.float_sizes", *COMPARISONS),
+    Pass("legalize.eye_like", "EyeLike"),
+    Pass("legalize.deform_conv", "DeformConv"),
+    Pass("legalize.unique", "Unique"),
     # Fuse what is left, a few nodes at a time
-    KeepsFacts(nms.apply),
-    KeepsFacts(score_filter.apply),
-    KeepsFacts(top_k.apply),
-    KeepsFacts(scatter_reduce.apply),
-    compress.apply,
-    mask_sum.apply,
-    KeepsFacts(nonzero.apply),
+    KeepsFacts(Pass("fuse.nms", "NonMaxSuppression")),
+    KeepsFacts(Pass("fuse.score_filter", "BoxNms")),
+    KeepsFacts(Pass("fuse.top_k", "TopK")),
+    KeepsFacts(Pass("fuse.scatter_reduce", "ScatterND", "ScatterElements")),
+    Pass("legalize.compress", "Compress"),
+    Pass("fuse.mask_sum", "ReduceSum"),
+    KeepsFacts(Pass("fuse.nonzero", "NonZero")),
     # Apply the user's overrides, and restate what would stop a size tensor
-    KeepsFacts(overrides.apply),
-    max_length.apply,
-    pad_fold.merge,
-    pad_fold.apply,
-    resize.apply,
-    KeepsFacts(conv_1d.apply),
-    KeepsFacts(ceil_pools.apply),
-    one_hot.apply,
+    KeepsFacts(Pass("overrides", option="settings")),
+    Pass("size_tensors.max_length", "Range"),
+    Pass("fuse.pad_fold:merge", "Pad"),
+    Pass("fuse.pad_fold", "Pad"),
+    Pass("legalize.resize", "Resize"),
+    KeepsFacts(Pass("legalize.conv_1d", "Conv", "ConvTranspose")),
+    KeepsFacts(Pass("legalize.ceil_pools", "MaxPool", "AveragePool")),
+    Pass("canonicalize.one_hot", "OneHot"),
     # Place size tensors, and legalize the nodes that then read them.
     # A size tensor moves past a Pad and stops at a DynamicPad, which may be a better place.
     Repeat(
-        Refresh(when=placement.is_needed),  # it must know which sizes are equal
-        Repeat(placement.apply),
-        static_outputs.declare,
-        KeepsFacts(heads.drop_reshapes),
-        KeepsFacts(vectors.apply),
-        KeepsFacts(constant_norm.apply),
-        KeepsFacts(equal_sizes.apply),
-        KeepsFacts(bounds.apply),
-        KeepsFacts(pad.apply),
-        state=pad.count_on_rows,
+        Refresh(when=_places_size_tensors),  # it must know which sizes are equal
+        Repeat(Pass("size_tensors.placement", when=_places_size_tensors)),
+        Pass("size_tensors.static_outputs:declare", option="static_outputs"),
+        KeepsFacts(Pass("size_tensors.heads:drop_reshapes", when=_has_plugins)),
+        KeepsFacts(Pass("legalize.vectors")),
+        KeepsFacts(Pass("legalize.constant_norm", "BatchNormalization")),
+        KeepsFacts(Pass("legalize.equal_sizes", when=_has_size_tensors)),
+        KeepsFacts(Pass("legalize.bounds")),
+        KeepsFacts(Pass("fuse.pad", "Pad")),
+        state=_pads_on_rows,
     ),
     # Legalize for older versions of TensorRT
-    KeepsFacts(slice_axes.apply),
-    KeepsFacts(older_versions.drop_default_reduction),
-    older_versions.pad_branches,
+    KeepsFacts(Pass("legalize.slice_axes", "Slice")),
+    KeepsFacts(Pass("legalize.older_versions:drop_default_reduction", "ScatterND")),
+    Pass("legalize.older_versions:pad_branches", "If"),
     # Finish: types, tuning sizes, precision and the check of input shapes
-    KeepsFacts(overrides.finish),
-    KeepsFacts(channels_last.apply),
-    KeepsFacts(plugin_types.apply),
-    KeepsFacts(opt_sizes.apply),
-    KeepsFacts(fp16.apply),
-    KeepsFacts(quantize.apply),
-    KeepsFacts(half_pads.apply),
-    KeepsFacts(own_workspace.apply),
-    KeepsFacts(shape_checks.add),
+    KeepsFacts(Pass("overrides:finish", option="settings")),
+    KeepsFacts(Pass("layout.channels_last", "DynamicPad", "PyramidRoiAlign")),
+    KeepsFacts(Pass("legalize.plugin_types", when=_has_plugins)),
+    KeepsFacts(Pass("size_tensors.opt_sizes", when=_has_size_tensors)),
+    KeepsFacts(Pass("precision.fp16", option="fp16")),
+    KeepsFacts(Pass("precision.int8.quantize", option="int8")),
+    KeepsFacts(Pass("layout.half_pads", "DynamicPad")),
+    KeepsFacts(Pass("legalize.own_workspace", when=_has_plugins)),
+    KeepsFacts(Pass("legalize.shape_checks:add")),
 ]
 
 

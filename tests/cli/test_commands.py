@@ -32,6 +32,24 @@ def test_help_imports_nothing_heavy():
     assert not {"numpy", "onnx", "rich", "polygraphy", "tensorrt_rtx"} & set(loaded)
 
 
+def test_help_lists_each_command_with_the_first_line_of_its_own_help():
+    for name, summary in COMMANDS.items():
+        assert main.get_command(None, name).help.splitlines()[0] == summary
+
+
+def test_a_rewrite_imports_no_pass_that_cannot_apply(tmp_path):
+    model = tmp_path / "relu.onnx"
+    text = '<ir_version: 9, opset_import: ["": 18]> g (float[2] x) => (float[2] y) { y = Relu(x) }'
+    onnx.save(onnx.parser.parse_model(text), model)
+    loaded = python(
+        "import sys, onnx2trt_plugins as p;"
+        f"p.rewrite({str(model)!r}, {str(tmp_path / 'new.onnx')!r}); print(*sys.modules)"
+    )
+    assert "passes.pipeline" in loaded
+    for unused in ("passes.fuse", "passes.foreign", "passes.precision", "onnxruntime"):
+        assert unused not in loaded
+
+
 def test_the_verbs_stay_functions_once_their_subpackages_are_imported():
     kinds = python(
         "import onnx2trt_plugins.passes.options, onnx2trt_plugins.compare.results;"

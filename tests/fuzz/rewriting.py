@@ -25,6 +25,8 @@ def rewrite(program):
     def watch(run):
         def watched(ctx):
             contexts[:], edits = [ctx], ctx.edits
+            if not run.applies(ctx):
+                _check_idle(run, ctx)
             run(ctx)
             if ctx.edits != edits:
                 passes.add(_name(run))
@@ -40,6 +42,13 @@ def rewrite(program):
     return model.to_proto(), passes, used
 
 
+def _check_idle(skipped, ctx):
+    """The table may skip a pass only where it has nothing to do or to say."""
+    before = ctx.edits, len(ctx.findings)
+    skipped.function(ctx)
+    assert (ctx.edits, len(ctx.findings)) == before, f"the table skips {_name(skipped)}"
+
+
 def _wrapped(steps, wrap):
     result = []
     for step in steps:
@@ -52,7 +61,8 @@ def _wrapped(steps, wrap):
     return result
 
 
-def _name(run):
+def _name(step):
+    run = step.function
     return f"{run.__module__.rpartition('.')[2]}.{run.__name__}"
 
 
@@ -65,6 +75,7 @@ def pass_names():
 @functools.cache
 def equivalences():
     """The name of each Equivalence that a pass declares."""
+    pass_names()  # imports them all
     modules = [m for name, m in sys.modules.items() if name.startswith("onnx2trt_plugins.passes")]
     members = (item for module in modules for item in vars(module).items())
     return {value: name for name, value in members if isinstance(value, Equivalence)}

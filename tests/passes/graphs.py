@@ -11,9 +11,9 @@ from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.cpu_session import Session
 from onnx2trt_plugins.model.io.importer import from_proto
 from onnx2trt_plugins.model.profiles import ShapeRange
+from onnx2trt_plugins.ops import has_size_tensor
 from onnx2trt_plugins.passes.options import RewriteOptions
 from onnx2trt_plugins.passes.pipeline import rewrite_model
-from onnx2trt_plugins.passes.size_tensors.plugin_ops import has_size_tensor
 
 
 def parse(text, opset=18, **constants):

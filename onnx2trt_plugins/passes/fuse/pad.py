@@ -12,7 +12,6 @@ from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.analysis.tensor_info import MAX_TERMS, Dim, Source
 from onnx2trt_plugins.model.evaluate import evaluate
 from onnx2trt_plugins.model.graph import Node, Tensor
-from onnx2trt_plugins.model.model import Model
 from onnx2trt_plugins.model.op_classes import QUANTIZING
 from onnx2trt_plugins.ops.base import MAX_RANK, PLUGIN_TYPES
 from onnx2trt_plugins.ops.pad import DynamicPad
@@ -91,17 +90,6 @@ def apply(ctx: Context) -> None:
                 ctx.note("kept", "Pad", node, reason)
             else:
                 _replace(ctx, edit, pad)
-
-
-def are_the_only_plugins(model: Model) -> bool:
-    """Every back end builds a Pad, so these plugins are a choice."""
-    ops = {node.op for node in g.all_nodes(model.graph) if not g.is_standard(node)}
-    return ops == {DynamicPad.__name__}
-
-
-def count_on_rows(ctx: Context) -> int:
-    """The number of DynamicPad nodes whose input has a data-dependent size."""
-    return sum(ctx.facts[node.inputs[0]].data_dependent for node in ctx.plugins("DynamicPad"))
 
 
 def _why_native(ctx: Context, pad: Pad) -> str | None:

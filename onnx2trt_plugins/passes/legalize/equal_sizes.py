@@ -6,10 +6,10 @@ from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.analysis.tensor_info import Dim, Source, source_of
 from onnx2trt_plugins.model.builder import Builder
 from onnx2trt_plugins.model.graph import Node, Tensor
+from onnx2trt_plugins.ops import has_size_tensor
 from onnx2trt_plugins.passes.context import Context
 from onnx2trt_plugins.passes.editor import Editor
 from onnx2trt_plugins.passes.evidence import Equivalence
-from onnx2trt_plugins.passes.size_tensors.plugin_ops import has_size_tensor
 
 EQUAL_SIZES = Equivalence("Slicing an axis to a size that it must have changes nothing.")
 

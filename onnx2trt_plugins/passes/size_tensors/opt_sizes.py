@@ -11,12 +11,11 @@ from onnx2trt_plugins.model.analysis.inference import Facts
 from onnx2trt_plugins.model.analysis.tensor_info import Fact
 from onnx2trt_plugins.model.graph import Node
 from onnx2trt_plugins.model.op_classes import INT32_MAX
-from onnx2trt_plugins.ops import op_of
+from onnx2trt_plugins.ops import has_size_tensor, op_of
 from onnx2trt_plugins.passes import overrides
 from onnx2trt_plugins.passes.context import Context
 from onnx2trt_plugins.passes.edit import Edit
 from onnx2trt_plugins.passes.evidence import Equivalence
-from onnx2trt_plugins.passes.size_tensors.plugin_ops import has_size_tensor
 
 TUNING_ONLY = Equivalence("`typical_size` changes no result.")
 

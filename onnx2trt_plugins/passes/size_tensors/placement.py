@@ -11,7 +11,7 @@ from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.graph import Graph, Node, Tensor
 from onnx2trt_plugins.model.op_classes import SHAPE_OPS
 from onnx2trt_plugins.model.query import nodes_from
-from onnx2trt_plugins.ops import op_of
+from onnx2trt_plugins.ops import has_size_tensor, op_of
 from onnx2trt_plugins.ops.trim import TrimRows, trim
 from onnx2trt_plugins.passes.canonicalize.branches.hoisting import result_pairs
 from onnx2trt_plugins.passes.context import Context
@@ -21,15 +21,11 @@ from onnx2trt_plugins.passes.size_tensors.cost import is_weighted
 from onnx2trt_plugins.passes.size_tensors.heads import heavy_nodes
 from onnx2trt_plugins.passes.size_tensors.padded import Padding
 from onnx2trt_plugins.passes.size_tensors.plan import Plan, make_plan, sized_nodes
-from onnx2trt_plugins.passes.size_tensors.plugin_ops import has_size_tensor, only_trims
+from onnx2trt_plugins.passes.size_tensors.plugin_ops import only_trims
 from onnx2trt_plugins.passes.size_tensors.region_check import check_region
 from onnx2trt_plugins.passes.size_tensors.static_outputs import pad_outputs
 
 PADDED_ROWS = Equivalence("The used rows of a padded tensor do not depend on its unused ones.")
-
-
-def is_needed(ctx: Context) -> bool:
-    return ctx.options.static_outputs or any(map(has_size_tensor, ctx.plugins()))
 
 
 def apply(ctx: Context) -> None:

@@ -10,10 +10,10 @@ from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.analysis.symbols import Dim
 from onnx2trt_plugins.model.graph import Graph, Node, Tensor
+from onnx2trt_plugins.ops import has_size_tensor
 from onnx2trt_plugins.passes.context import Context
 from onnx2trt_plugins.passes.size_tensors import branches, cost, onnx_ops, plugin_ops
 from onnx2trt_plugins.passes.size_tensors.padded import Padding, needed
-from onnx2trt_plugins.passes.size_tensors.plugin_ops import has_size_tensor
 
 
 @dataclass

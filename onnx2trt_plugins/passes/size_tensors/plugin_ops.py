@@ -12,10 +12,6 @@ from onnx2trt_plugins.ops.base import Op
 from onnx2trt_plugins.passes.size_tensors.padded import Padded, Padding
 
 
-def has_size_tensor(node: Node) -> bool:
-    return g.is_plugin(node) and op_of(node).has_size_tensor
-
-
 def only_trims(node: Node) -> bool:
     """Whether the node does nothing but give a size tensor, so that it has no padded form."""
     return g.is_plugin(node) and op_of(node).padded_form().has_size_tensor

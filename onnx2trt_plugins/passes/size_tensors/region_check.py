@@ -12,12 +12,12 @@ from onnx2trt_plugins.model.analysis.row_wise import can_fail, worked_axes
 from onnx2trt_plugins.model.analysis.symbols import Source, source_of
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.model.op_classes import RANDOM
+from onnx2trt_plugins.ops import has_size_tensor
 from onnx2trt_plugins.passes.check import Case, Inconclusive, check, close
 from onnx2trt_plugins.passes.edit import Edit
 from onnx2trt_plugins.passes.evidence import Checked
 from onnx2trt_plugins.passes.size_tensors.cost import is_weighted
 from onnx2trt_plugins.passes.size_tensors.padded import Padding
-from onnx2trt_plugins.passes.size_tensors.plugin_ops import has_size_tensor
 
 _MOST_NODES = 200
 _MOST_ELEMENTS = 2**13

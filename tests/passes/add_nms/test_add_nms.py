@@ -7,7 +7,7 @@ import pytest
 from onnx2trt_plugins.errors import ConversionError
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.cpu_session import Session
-from onnx2trt_plugins.passes.add_nms.append import suggestion_of_nms
+from onnx2trt_plugins.passes.add_nms.suggestion import suggestion_of_nms
 from onnx2trt_plugins.passes.options import RewriteOptions
 from onnx2trt_plugins.passes.pipeline import rewrite_model
 from tests.passes.add_nms import heads

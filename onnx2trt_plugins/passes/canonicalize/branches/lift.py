@@ -10,12 +10,12 @@ from onnx2trt_plugins.model.analysis.inference import Source
 from onnx2trt_plugins.model.cpu_session import RunError, Session
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.model.op_classes import COUNTING
+from onnx2trt_plugins.ops import has_size_tensor
 from onnx2trt_plugins.passes.canonicalize.branches.hoisting import Hoisting
 from onnx2trt_plugins.passes.context import Context
 from onnx2trt_plugins.passes.edit import Edit
 from onnx2trt_plugins.passes.editor import Editor
 from onnx2trt_plugins.passes.evidence import Equivalence
-from onnx2trt_plugins.passes.size_tensors.plugin_ops import has_size_tensor
 
 LIFTED_NODE = Equivalence(
     "A node may run before its If on inputs that are its own where its branch is taken, "

@@ -7,10 +7,10 @@ import pytest
 
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.io.importer import from_proto
+from onnx2trt_plugins.ops import has_size_tensor
 from onnx2trt_plugins.passes.fuse.detection import first_rows, join_decode, loops
 from onnx2trt_plugins.passes.fuse.detection.kept import stage
 from onnx2trt_plugins.passes.pipeline import PASSES
-from onnx2trt_plugins.passes.size_tensors.plugin_ops import has_size_tensor
 from tests.fuzz.fragments import last_stages as stages
 from tests.fuzz.generate import finish
 from tests.fuzz.writer import FLOAT, Writer
