@@ -1,41 +1,50 @@
 """Our ops: for each, its attributes and its meaning as an ONNX function."""
 
-from onnx2trt_plugins.model.graph import Node, is_plugin
-from onnx2trt_plugins.ops.anchor_decode import AnchorDecode
-from onnx2trt_plugins.ops.base import Op
-from onnx2trt_plugins.ops.box_detections import BoxDetections
-from onnx2trt_plugins.ops.box_nms import BoxNms
-from onnx2trt_plugins.ops.deformable_attention import DeformableAttention
-from onnx2trt_plugins.ops.heatmap_keypoints import HeatmapKeypoints
-from onnx2trt_plugins.ops.large_top_k import LargeTopK
-from onnx2trt_plugins.ops.nonzero import OrderedNonZero
-from onnx2trt_plugins.ops.pad import DynamicPad
-from onnx2trt_plugins.ops.paste_masks import PasteMasks
-from onnx2trt_plugins.ops.region_proposals import RegionProposals
-from onnx2trt_plugins.ops.roi_align import PyramidRoiAlign
-from onnx2trt_plugins.ops.scatter_reduce import ScatterReduce
-from onnx2trt_plugins.ops.top_k_decode import TopKDecode
-from onnx2trt_plugins.ops.trim import TrimRows
+import importlib
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-OPS: dict[str, type[Op]] = {
-    op.__name__: op
-    for op in (
-        OrderedNonZero,
-        DynamicPad,
-        AnchorDecode,
-        TopKDecode,
-        BoxNms,
-        RegionProposals,
-        BoxDetections,
-        LargeTopK,
-        PyramidRoiAlign,
-        PasteMasks,
-        HeatmapKeypoints,
-        DeformableAttention,
-        ScatterReduce,
-        TrimRows,
-    )
+from onnx2trt_plugins.model.graph import Node, is_plugin
+from onnx2trt_plugins.ops.base import Op
+
+_MODULES = {
+    "OrderedNonZero": "nonzero",
+    "DynamicPad": "pad",
+    "AnchorDecode": "anchor_decode",
+    "TopKDecode": "top_k_decode",
+    "BoxNms": "box_nms",
+    "RegionProposals": "region_proposals",
+    "BoxDetections": "box_detections",
+    "LargeTopK": "large_top_k",
+    "PyramidRoiAlign": "roi_align",
+    "PasteMasks": "paste_masks",
+    "HeatmapKeypoints": "heatmap_keypoints",
+    "DeformableAttention": "deformable_attention",
+    "ScatterReduce": "scatter_reduce",
+    "TrimRows": "trim",
 }
+
+
+class _Registry(Mapping[str, type[Op]]):
+    """The classes by name. Each is imported on first use, as most models need few."""
+
+    def __getitem__(self, name: str) -> type[Op]:
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_MODULES)
+
+    def __len__(self) -> int:
+        return len(_MODULES)
+
+
+OPS = _Registry()
+
+
+def __getattr__(name: str) -> Any:
+    if name not in OPS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return OPS[name]
 
 
 def op_of(node: Node) -> Op:

@@ -10,8 +10,8 @@ from onnx2trt_plugins.errors import ConversionError, Declined
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.builder import Builder
 from onnx2trt_plugins.model.graph import Tensor
-from onnx2trt_plugins.ops import BoxDetections
 from onnx2trt_plugins.ops.attributes import require
+from onnx2trt_plugins.ops.box_detections import BoxDetections
 from onnx2trt_plugins.passes.add_nms.layouts import BACKGROUND, Head, Reader
 from onnx2trt_plugins.passes.add_nms.outputs import Grid
 from onnx2trt_plugins.passes.context import Context
