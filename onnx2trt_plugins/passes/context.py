@@ -30,6 +30,8 @@ class Context:
         self.edits = 0
         self.evidence: set[Evidence] = set()
         """All that the edits so far rest on."""
+        self.idle_pads: set[str] = set()
+        """The results of Pads that add nothing within the profiles, and stay for other shapes."""
         self.index: GraphIndex
         self.ops: set[str] = set()
         """Those of all nodes in any domain, as of the last `cleanup`."""

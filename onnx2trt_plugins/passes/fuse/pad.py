@@ -94,6 +94,8 @@ def apply(ctx: Context) -> None:
 
 def _why_native(ctx: Context, pad: Pad) -> str | None:
     output = pad.node.outputs[0]
+    if output.name in ctx.idle_pads:
+        return "it adds nothing within the profile, and stays for wider shapes"
     if any(g.is_standard(n, *QUANTIZING) for n in (g.producer(pad.data), *output.outputs)):
         return "it lies between quantized layers, which TensorRT fuses"
     if (user := shape_user(ctx, output)) is not None:

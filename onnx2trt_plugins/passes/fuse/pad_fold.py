@@ -61,6 +61,11 @@ def apply(ctx: Context) -> None:
             elif ctx.options.profiles:
                 profiles.earlier.append(node.inputs[1])
                 _fold_in_profiles(edit, pad, profiles)
+    if ctx.idle_pads and _is_confined(ctx):  # by a Pad that came after them
+        for node in ctx.nodes("Pad"):
+            if node.outputs[0].name in ctx.idle_pads:
+                with ctx.attempt("Pad", node) as edit:
+                    _fix_amounts(edit, read(ctx, node), profiles)
 
 
 def _is_on(ctx: Context) -> bool:
@@ -152,8 +157,12 @@ def _fold_in_profiles(edit: Edit, pad: Pad, profiles: _Profiles) -> None:
         profile_metadata.record(edit.model, profile_metadata.BRANCHES, edit.ctx.options.profiles)
 
 
+def _is_confined(ctx: Context) -> bool:
+    """Whether the file has lost something that other shapes need, so that no more is at stake."""
+    return bool(profile_metadata.recorded(ctx.model, [profile_metadata.BRANCHES]))
+
+
 def _has_one_size(ctx: Context, pad: Pad) -> bool:
-    """A Pad on an axis that varies stays, so that the file can be rewritten for a wider range."""
     shapes = [sample[pad.data].static_shape or () for sample in ctx.samples]
     return all(len({shape[axis : axis + 1] for shape in shapes}) == 1 for axis in pad.places)
 
@@ -165,11 +174,11 @@ def _fix_amounts(edit: Edit, pad: Pad, profiles: _Profiles) -> bool:
     if value is None:
         return False
     fixed = replace(pad, amounts=value.tolist())
-    if value.any():
-        goes = folds_into_conv(ctx, fixed) or _pool_attributes(ctx, fixed) is not None
-    else:
-        goes = _has_one_size(ctx, pad)
+    goes = not value.any() or folds_into_conv(ctx, fixed) or _pool_attributes(ctx, fixed)
     if not goes or not profiles.always(node.inputs[1], value):
+        return False
+    if not value.any() and not _has_one_size(ctx, pad) and not _is_confined(ctx):
+        ctx.idle_pads.add(node.outputs[0].name)
         return False
     new = edit.Pad(pad.data, value, *node.inputs[2:], mode=pad.mode)
     made = g.node_of(new)

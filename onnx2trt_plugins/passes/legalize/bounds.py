@@ -37,7 +37,7 @@ def apply(ctx: Context) -> None:
     for node in ctx.nodes("Min", *_SIZES):
         if g.is_bound(node):
             _renew(ctx, node, profiles)
-        elif profiles and node.op in _SIZES:
+        elif profiles and node.op in _SIZES and node.outputs[0].name not in ctx.idle_pads:
             _add(ctx, node, profiles)
     if profiles and any(map(g.is_bound, g.all_nodes(ctx.model.graph))):
         profile_metadata.record(ctx.model, profile_metadata.BOUNDS, ctx.options.profiles)

@@ -2,6 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 from onnx2trt_plugins.model.cpu_session import RunError
 from onnx2trt_plugins.passes.fuse import pad_fold
@@ -106,6 +107,34 @@ def test_amounts_that_the_profile_fixes(size, after):
         result.agrees(1e-5, x=normal(batch, 2, *size))
     with pytest.raises(RunError, match="outside"):
         result.run(x=normal(1, 2, 11, 11))
+
+
+IDLE = """size = Shape<start=2>(x) short = Sub(least, size) lack = Max(short, none)
+    amounts = Concat<axis=0>(none, none, none, lack) r = Pad(x, amounts)"""
+
+
+def with_an_idle_pad(text):
+    model = same_model(f"{IDLE} {text}")
+    model.graph.initializer.append(numpy_helper.from_array(np.array(8), "least"))
+    return model
+
+
+def test_a_pad_that_adds_nothing_within_the_profile_is_no_plugin_and_serves_other_shapes():
+    result = rewrite(with_an_idle_pad("y = Tanh(r)"), profiles=SIZES)
+    assert (result.ops["Pad"], result.ops["DynamicPad"]) == (1, 0)
+    agrees_throughout(result)
+    wider = rewrite(result.proto, profiles=profile(x=((1, 2, 2, 2), (2, 2, 40, 40))))
+    assert wider.ops["DynamicPad"] == 1
+    assert wider.run(x=normal(1, 2, 3, 9))[0].shape == (1, 2, 8, 9)
+
+
+def test_it_goes_from_a_file_that_is_confined_to_the_profile_anyway():
+    text = f"{same('r', 't')} y = Conv<strides=[2,2]>(t, filters)"
+    result = rewrite(with_an_idle_pad(text), profiles=SIZES)
+    assert pads(result) == 0
+    agrees_throughout(result)
+    with pytest.raises(RunError, match="outside"):
+        result.run(x=normal(1, 2, 7, 9))
 
 
 def test_sizes_between_the_samples_count():

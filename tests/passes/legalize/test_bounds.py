@@ -70,7 +70,7 @@ def test_a_bound_of_zero_follows_a_new_profile():
         s = Shape<start=3>(x) m = Min(s, four) e = Sub(four, m) p = Concat<axis=0>(zeros, e)
         y = Pad(x, p) }"""
     model = parse(text, four=[4], zeros=[0] * 7)
-    first = rewrite(model, profiles=profile(x=((1, 1, 3, 4), (1, 1, 9, 7))))
+    first = rewrite(model, profiles=profile(x=((1, 1, 3, 4), (1, 1, 9, 7))), require=["DynamicPad"])
     second = rewrite(first.proto, profiles=profile(x=((1, 1, 3, 1), (1, 1, 9, 7))))
     assert second.run(x=normal(1, 1, 3, 1))[0].shape == (1, 1, 3, 4)
 
