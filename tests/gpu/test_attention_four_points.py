@@ -50,10 +50,11 @@ def test_wild_locations(seed):
 
 
 @pytest.mark.parametrize("seed", seeds(8))
-@pytest.mark.parametrize("queries", [None, 40])
+@pytest.mark.parametrize(("queries", "width"), [(None, 32), (40, 32), (40, 24)])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_a_value_that_is_not_finite_reaches_only_what_samples_it(poison, queries, seed):
-    op, inputs = cases.draw(seed, **four_points(queries=queries))
+def test_a_value_that_is_not_finite_reaches_only_what_samples_it(poison, queries, width, seed):
+    """In this kernel and in both others."""
+    op, inputs = cases.draw(seed, **four_points(queries=queries, shape=(1, 8, width)))
     # These places are exact in fp32 and are no cell's centre, so both sides take the same corners.
     inputs[1] = np.round(inputs[1] * 16) / 16 + inputs[1].dtype.type(1 / 32)
     op = dataclasses.replace(op, reference="none", offset_scales=(), softmax=False)

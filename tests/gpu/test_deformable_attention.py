@@ -36,6 +36,18 @@ def test_many_queries_are_as_few(seed):
     assert_exact_to_rounding(op, many, np.repeat(cases.expected(op, inputs), repeats, 1))
 
 
+@pytest.mark.parametrize("seed", seeds(48))
+def test_a_decoder_with_few_queries(seed):
+    """Heads of 32 with 9 to 16 points have their own kernel."""
+    rng = np.random.default_rng(seed)
+    levels, points = [(3, [3, 4, 5]), (4, [4]), (1, [9, 16]), (8, [2])][seed % 4]
+    shape = rng.integers(1, 4), rng.choice([1, 3, 8]), 32
+    fixed = {"sizes": rng.integers(1, 24, (levels, 2)), "points": points, "shape": shape}
+    draw = cases.with_wild_locations if seed % 5 == 0 else cases.draw
+    op, inputs = draw(seed, queries=int(rng.integers(1, 150)), **fixed)
+    assert_exact_to_rounding(op, inputs, cases.expected(op, inputs))
+
+
 @pytest.mark.parametrize("seed", range(9))
 def test_wild_locations(seed):
     op, wild = cases.with_wild_locations(seed)

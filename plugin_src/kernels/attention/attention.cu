@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "kernels/attention/attention.h"
-#include "kernels/attention/four_points.h"
 #include "kernels/attention/sampling.cuh"
+#include "kernels/attention/special_cases.h"
 #include "kernels/channels.cuh"
 #include "kernels/chunks.cuh"
 #include "kernels/divisor.cuh"
@@ -29,13 +29,6 @@ struct Plan {
   Divisor<uint32_t> columnsPerHead;
 };
 
-// The corners of a sample. A cell is counted in a thread's pieces of the values, and is negative if
-// it is outside the level.
-struct Corners {
-  int4 cells;
-  float4 weights;
-};
-
 // The corners that a block has located in one round. The gaps keep slices in different banks.
 struct Round {
   static constexpr int kSlots = kThreads + kThreads / 8;
@@ -45,22 +38,6 @@ struct Round {
   __device__ static int slot(uint32_t thread) { return thread + thread / 8; }
 };
 
-__device__ Corners locate(const Level& level, float2 at, float weight, uint32_t pieces) {
-  const float x = fminf(fmaxf(at.x, -2.0f), level.width),
-              y = fminf(fmaxf(at.y, -2.0f), level.height);
-  const float across = x - floorf(x), down = y - floorf(y);
-  const uint32_t column = __float2int_rd(x), row = __float2int_rd(y);
-  const bool left = column < level.width, right = column + 1 < level.width;
-  const bool top = row < level.height, bottom = row + 1 < level.height;
-  const int above = (level.firstCell + row * level.width + column) * pieces,
-            below = above + level.width * pieces;
-  const float upper = weight * (top ? 1.0f - down : 0.0f), lower = weight * (bottom ? down : 0.0f);
-  const float before = left ? 1.0f - across : 0.0f, after = right ? across : 0.0f;
-  return {{top && left ? above : -1, top && right ? int(above + pieces) : -1,
-           bottom && left ? below : -1, bottom && right ? int(below + pieces) : -1},
-          {upper * before, upper * after, lower * before, lower * after}};
-}
-
 // Adds the first `count` of the points that a slice has located, rounded up to whole batches.
 template <int Lanes, typename T, int Count>
 __device__ __forceinline__ void addPoints(ChannelSums<T, Count>& sums, const Round& round, int slot,
@@ -69,24 +46,11 @@ __device__ __forceinline__ void addPoints(ChannelSums<T, Count>& sums, const Rou
 #pragma unroll
   for (int first = 0; first < Lanes; first += kAtOnce) {
     if (first > 0 && first >= count) break;
-    Channels<T, Count> corners[kAtOnce][4];
+    CornerValues<T, Count> samples[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const int4 at = round.cells[slot + first + i];
-      const int each[] = {at.x, at.y, at.z, at.w};
+    for (int i = 0; i < kAtOnce; ++i) samples[i].load(values, round.cells[slot + first + i]);
 #pragma unroll
-      for (int k = 0; k < 4; ++k) {
-        if (each[k] >= 0) corners[i][k].load(values, each[k]);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const float4 weights = round.weights[slot + first + i];
-      sums.add(weights.x, corners[i][0]);
-      sums.add(weights.y, corners[i][1]);
-      sums.add(weights.z, corners[i][2]);
-      sums.add(weights.w, corners[i][3]);
-    }
+    for (int i = 0; i < kAtOnce; ++i) samples[i].addTo(sums, round.weights[slot + first + i]);
   }
 }
 
@@ -95,7 +59,7 @@ template <typename T, int Count, int Lanes>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     attend(const Plan plan, const __grid_constant__ AttentionArgs args) {
   constexpr bool kAligned = Count > 1;
-  __shared__ Level levels[kMaxAttentionLevels];
+  __shared__ ValueLevel levels[kMaxAttentionLevels];
   __shared__ Round rounds[kRounds];
   const int team = Lanes << plan.sliceBits, lane = threadIdx.x % Lanes;
   const int slice = threadIdx.x / Lanes & ((1 << plan.sliceBits) - 1);
@@ -150,9 +114,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 #pragma unroll
     for (int r = 0; r < kRounds; ++r) {
       if (r > 0 && done + r * team >= args.points) break;
-      Corners own{{-1, -1, -1, -1}, {}};
+      Corners own = Corners::none();
       if (const int point = done + r * team + ownPoint; point < args.points) {
-        Level level = levels[levelIndex];
+        ValueLevel level = levels[levelIndex];
         while (point >= level.pointsEnd) level = levels[++levelIndex];
         if (args.softmax) total += shares[r] = __expf(shares[r] - largest);
         const Frame frame = frameOf<kAligned>(args, query, levelIndex, level);
@@ -208,6 +172,7 @@ void launchFor(const AttentionArgs& args, cudaStream_t stream) {
                      (misalignment(args.values.data) | misalignment(args.output) |
                       misalignment(args.locations.data) | misalignment(args.references.data)) == 0;
   if (!whole) return launchAttend<T, 1, 8>(args, stream);
+  if (suitsFewQueries(args)) return attendFewQueries(args, stream);
   if (suitsFourPoints(args)) return attendFourPoints(args, stream);
   if (args.headWidth <= 2 * kCount) return launchAttend<T, kCount, 2>(args, stream);
   if (args.headWidth <= 4 * kCount) return launchAttend<T, kCount, 4>(args, stream);

@@ -8,8 +8,8 @@
 // finite is done again, carefully.
 #include <algorithm>
 
-#include "kernels/attention/four_points.h"
 #include "kernels/attention/sampling.cuh"
+#include "kernels/attention/special_cases.h"
 #include "kernels/channels.cuh"
 #include "kernels/chunks.cuh"
 #include "kernels/launch.cuh"
@@ -88,10 +88,10 @@ __device__ void loadRow(FloatInput input, uint32_t row, float (&values)[Count]) 
 
 // A block's queries, where they are the cells; `cells` stands for none. It gets an equal share of
 // each level, as the queries of coarse levels miss more in L1, and runs through it in strips.
-__device__ uint32_t cellAt(const AttentionArgs& args, const Level* levels, uint32_t position) {
+__device__ uint32_t cellAt(const AttentionArgs& args, const ValueLevel* levels, uint32_t position) {
   uint32_t end = 0;
   for (int i = 0; i < args.levelCount; ++i) {
-    const Level level = levels[i];
+    const ValueLevel level = levels[i];
     const uint32_t cells = level.height * level.width, share = (cells + gridDim.x - 1) / gridDim.x;
     end += cells;
     if (position >= share) {
@@ -125,7 +125,7 @@ struct Team {
   using Sums = ChannelSums<T, kCount>;
 
   const AttentionArgs& args;
-  const Level* levels;
+  const ValueLevel* levels;
   Windows* windows;  // of each level
   const T* values;   // this lane's channels of the first cell
   uint32_t cellChunks;
@@ -150,7 +150,7 @@ struct Team {
     alignas(16) float given[2 * kPoints], weights[kPoints];
     loadRow(args.locations, item * args.levelCount + levelIndex, given);
     loadRow(args.weights, item * args.levelCount + levelIndex, weights);
-    const Level level = levels[levelIndex];
+    const ValueLevel level = levels[levelIndex];
     const Frame frame = frameOf<true>(args, query, levelIndex, level);
     if (args.softmax) softmax(weights, lane == levelIndex);
     __syncwarp();
@@ -227,7 +227,7 @@ template <typename T, int Lanes>
 __global__ void __launch_bounds__(kThreads, 1)
     attend(const Plan plan, const __grid_constant__ AttentionArgs args) {
   constexpr int kCount = Team<T, Lanes>::kCount;
-  __shared__ Level levels[kMaxAttentionLevels];
+  __shared__ ValueLevel levels[kMaxAttentionLevels];
   __shared__ uint32_t queries[kMaxBlockQueries], taken;
   extern __shared__ QueryWindows windows[];
   const uint32_t inQuery = threadIdx.x % kLanesPerQuery, lane = threadIdx.x % Lanes;
@@ -250,7 +250,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     queries[i] = plan.queriesAreCells ? cellAt(args, levels, i) : firstQuery + i;
   __syncthreads();
 
-  const Level level = levels[min(inQuery, args.levelCount - 1)];
+  const ValueLevel level = levels[min(inQuery, args.levelCount - 1)];
   const bool windowsFit = __all_sync(kAllLanes, min(level.height, level.width) >= 2);
   const T* values = static_cast<const T*>(args.values.data) +
                     (uint64_t{blockIdx.z} * args.cells * plan.cellChunks + chunk) * kCount;
