@@ -18,6 +18,7 @@ from onnx2trt_plugins.passes.precision.int8.smoothing import LEVELS, ROUNDING, S
 from onnx2trt_plugins.passes.precision.int8.statistics import Activations, Channels
 
 _BINS = 256
+_ENOUGH = 2.5e8  # values for the histograms, which also get the peaks of all inputs
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,7 @@ def _limits(
     # The first values fix the width of a bin: after a dark image there would be millions.
     for name, one in channels.items():
         collect(name, (one.peaks.max(0)[:, None] * [0, 1]).astype(np.float32))
-    for name, values in activations.each(channels, "calibrating"):
+    for name, values in activations.each(channels, "calibrating", _ENOUGH):
         collect(name, statistics.sample(values))
     return {key: _least_error(*one[:2]) for key, one in collector.get_histogram_dict().items()}
 

@@ -20,6 +20,8 @@ _NODE_COST = 0.02  # of all layers in float, beside 1 for all their multiply-add
 _WORK = 1.2e12  # multiply-adds for each step; a limit in seconds would vary the result
 _FEWEST_RUNS, _MOST_RUNS = 6, 256
 _MOST_GROUPS, _MOST_SAMPLES = 64, 4
+_NOTABLE = 0.05  # of all harm, for a group to be halved
+_THIN_HARM = 30  # times that of other layers, for the same noise
 _CAP = 2  # a larger error says little more
 _PRIOR = 0.1  # the weight of the foreseen noise, beside the measured error
 
@@ -27,10 +29,20 @@ _PRIOR = 0.1  # the weight of the foreseen noise, beside the measured error
 @dataclass(frozen=True, eq=False)
 class _Group:
     layers: Sequence[Site]
-    share: float
-    """Of all multiply-adds."""
-    noise: float
-    """Its share of all that is foreseen."""
+    shares: np.ndarray
+    """Theirs of all multiply-adds."""
+    noise: np.ndarray
+    """Their shares of all that is foreseen."""
+
+    @property
+    def share(self) -> float:
+        return float(self.shares.sum())
+
+    def part(self, places: np.ndarray) -> _Group:
+        return _Group([self.layers[i] for i in places], self.shares[places], self.noise[places])
+
+    def halves(self) -> list[_Group]:
+        return [self.part(places) for places in np.array_split(np.arange(len(self.layers)), 2)]
 
 
 def choose(
@@ -50,15 +62,17 @@ class _Search:
         costs = np.array(trials.costs(self._layers), np.float64)
         total = max(costs.sum(), 1)
         self._runs = int(np.clip(_WORK / total, _FEWEST_RUNS, _MOST_RUNS))
-        self._groups = self._grouped(costs / total)
+        self._shares = costs / total
         self._tried: dict[frozenset[_Group], tuple[float, float]] = {}
 
     def passing(self) -> list[Site]:
         """The inputs that are held out rank the layers only after one of them has failed."""
-        samples = self._trials.samples(min(self._runs // len(self._groups), _MOST_SAMPLES))
-        floats = _affordable(self._ranked(self._groups, samples))
+        groups = self._grouped()
+        samples = self._trials.samples(min(self._runs // len(groups), _MOST_SAMPLES))
+        ranked = self._ranked(groups, samples)
+        floats = _affordable(ranked)
         if not self._keeps(_TARGET, floats):
-            return self._without(self._repaired(floats))
+            return self._without(self._repaired(floats, ranked))
         layers = self._without(self._fewest(floats, 0, _TARGET))
         chosen = {id(site) for site in layers}
         linked = [site for site in self._sites if id(site) in chosen or not site.is_layer]
@@ -66,43 +80,48 @@ class _Search:
             return layers
         return linked if self._trials.worst(self._plan, linked, _TARGET) <= _TARGET else layers
 
-    def _grouped(self, shares: np.ndarray) -> list[_Group]:
+    def _grouped(self) -> list[_Group]:
         """Where the runs do not suffice for each layer, those that look alike share a trial."""
-        quantizers = self._plan.quantizers
+        quantizers, shares = self._plan.quantizers, self._shares
         noise = np.array([quantizers[site.activations[0].name].noise for site in self._layers])
         noise = np.minimum(noise, 1) + np.finfo(np.float32).tiny
+        noise *= [_THIN_HARM if site.is_thin else 1 for site in self._layers]
         noise /= noise.sum()
         order = np.argsort(-noise / (shares + _NODE_COST / len(shares)), kind="stable")
         count = min(len(order), _MOST_GROUPS, self._runs)
         # The likeliest culprits come first, and in the smallest groups.
         ends = np.rint(len(order) * np.linspace(0, 1, count + 1) ** 2).astype(int)
         parts = np.split(order, np.maximum(ends, np.arange(count + 1))[1:-1])
-        return [
-            _Group([self._layers[i] for i in part], shares[part].sum(), noise[part].sum())
-            for part in parts
-        ]
+        return [_Group(self._layers, shares, noise).part(part) for part in parts]
 
     def _ranked(self, groups: Sequence[_Group], cases: Sequence[Known]) -> list[_Group]:
-        """Most harm for a multiply-add first. Each is tried alone."""
+        """Most harm for a multiply-add first. Each is tried alone, and halved if it does much."""
 
         def harm(group: _Group) -> float:
             errors = self._trials.errors(self._plan, group.layers, cases, "ranking the layers")
             return sum(min(error, _CAP) ** 2 for _, error in errors)
 
         harms = {group: harm(group) for group in groups}
+        for _ in range(self._runs // 6):
+            wide = [group for group in harms if len(group.layers) > 1 and group.share >= _DEAR]
+            parent = max(wide, key=harms.__getitem__, default=None)
+            if parent is None or harms[parent] <= _NOTABLE * sum(harms.values()):
+                break
+            del harms[parent]
+            harms |= {half: harm(half) for half in parent.halves()}
         prior = _PRIOR * (sum(harms.values()) or 1)
 
         def worth(group: _Group) -> float:
             cost = group.share + _NODE_COST * len(group.layers) / len(self._layers)
-            return (harms[group] + prior * group.noise) / cost
+            return (harms[group] + prior * group.noise.sum()) / cost
 
-        return sorted(groups, key=worth, reverse=True)
+        return sorted(harms, key=worth, reverse=True)
 
-    def _repaired(self, floats: list[_Group]) -> list[_Group]:
+    def _repaired(self, floats: list[_Group], groups: Sequence[_Group]) -> list[_Group]:
         """`floats`, and what more it takes to pass."""
         if self._keeps(1, floats):
             return floats
-        rest = [group for group in self._groups if group not in floats]
+        rest = [group for group in groups if group not in floats]
         ranked = self._ranked(rest, self._trials.last_failure())
         return self._readmitted(self._one_by_one(floats, ranked))
 

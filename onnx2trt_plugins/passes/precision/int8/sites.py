@@ -39,6 +39,11 @@ class Site:
         return self.axis is not None
 
     @property
+    def is_thin(self) -> bool:
+        """A stem or a depthwise layer, which sums too few channels to average errors out."""
+        return self.node.op == "Conv" and self.weights.shape[1] <= 4
+
+    @property
     def trailing(self) -> int:
         """How many axes of a layer's input follow its channels."""
         return len(self.weights.shape) - 2 + self.node.attrs.get("transA", 0)

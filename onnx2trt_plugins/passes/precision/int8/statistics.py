@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx
@@ -48,14 +48,19 @@ class Activations:
             graph.node.append(helper.make_node("Identity", [name], [output]))
             graph.output.append(onnx.ValueInfoProto(name=output))
 
-    def each(self, names: Collection[str], step: str) -> Iterator[tuple[str, np.ndarray]]:
-        """With three axes, of which the channels are the middle one."""
+    def each(
+        self, names: Collection[str], step: str, enough: float = math.inf
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        """With the channels as the middle of three axes. No input follows `enough` values."""
         for case, share, feeds in self._data.samples():
             self._data.progress(f"int8: {step} on {case}", share)
             outputs = self._variant.run(feeds)[0]
             for name in names:
                 if (values := outputs.pop(self._shown[name])).size:
                     yield name, _by_channel(values, self._trailing[name])
+                    enough -= values.size
+            if enough <= 0:
+                break
 
     def channels(self) -> dict[str, Channels]:
         """It lacks a tensor that was always 0, or once not finite."""
@@ -91,7 +96,7 @@ class _Totals:
         self._count = 0
 
     def add(self, values: np.ndarray) -> None:
-        def mean(of: Any) -> np.ndarray:
+        def mean(of: np.ndarray) -> np.ndarray:
             return np.asarray(of.mean((0, 2)))
 
         fold = self._count % _FOLDS
