@@ -93,6 +93,7 @@ PASSES: list[Step] = [
     KeepsFacts(Pass("fuse.roi.raw_masks", option="raw_masks")),
     KeepsFacts(Pass("fuse.roi.heatmap_keypoints", "Loop")),
     # Restate Loops and flags that TensorRT cannot build
+    Pass("legalize.loop_batches", "Loop", option="profiles"),
     Pass("legalize.crop_loops", "Loop"),
     Pass("legalize.loop_state", "Loop"),
     Repeat(Pass("legalize.loop_windows", when=_has_loop_bodies)),

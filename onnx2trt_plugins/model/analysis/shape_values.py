@@ -91,7 +91,7 @@ def _combine(node: Node, dims: tuple[Dim, ...], symbols: Symbols) -> Dim:
         return simplified
     term = symbols.term((node.op, node.attrs.get("fmod", 0), *dims), source_of(dims))
     if node.op in ("Div", "Mod", "Min", "Max") and all(symbols.at_least(d, 0) for d in dims):
-        symbols.floors[term] = 0
+        symbols.floors[term] = max(symbols.floor(d) or 0 for d in dims) if node.op == "Max" else 0
     return term
 
 

@@ -151,6 +151,23 @@ def loop_that_resizes(w):
     return [w.cast(w.Shape(y), FLOAT).typed(FLOAT, 1), y]
 
 
+@fragment(0.3)
+def loop_over_tiles(w):
+    """As TensorFlow's padded NMS: a batch from -1, and a state that is cut and reshaped."""
+    x = w.input(FLOAT, w.choice("n", "m"), 2)
+    rows = w.size(x)
+    start = w.Tile(w.Reshape(x, w.vector(-1, rows, 2)), [1, 3, 1])
+
+    def step(i, state):
+        first = w.Mul(i, 3)
+        tile = w.Slice(state, w.vector(first), w.vector(w.Add(first, 3)), [1])
+        mixed = w.Add(w.Reshape(state, [0, -1, 3, 2]), w.Unsqueeze(tile, [1]))
+        return [w.Reshape(mixed, [0, -1, 2]).like(state)]
+
+    start = start.typed(FLOAT, w.fresh(), w.fresh(), 2)
+    return w.Reshape(loop(w, rows, [start], step), [-1, 2]).typed(FLOAT, w.fresh(), 2)
+
+
 @fragment(0.8)
 def scan(w):
     """At opset 8, Scan has a batch axis and takes lengths."""

@@ -1,10 +1,13 @@
 """Conditions and flags of Loops and Ifs, spelled as TensorRT needs them."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 from onnx2trt_plugins.errors import ConversionError
 from onnx2trt_plugins.passes.legalize.flag_ranks import ONE_ELEMENT
+from onnx2trt_plugins.passes.legalize.loop_batches import SOME_BATCH
 from onnx2trt_plugins.passes.legalize.loop_state import (
     CARRIED_COUNTER,
     INFERRED_SIZE,
@@ -13,7 +16,7 @@ from onnx2trt_plugins.passes.legalize.loop_state import (
 )
 from onnx2trt_plugins.passes.legalize.loop_windows import MOVING_WINDOW
 from tests.passes.evidence import property_of
-from tests.passes.graphs import normal, parse, rewrite
+from tests.passes.graphs import normal, parse, profile, rewrite
 
 FLAG = """flag = If(large) <then_branch = t () => (bool a) { a = Identity(yes) },
                             else_branch = e () => (bool[1] b) { b = Identity(no) }>"""
@@ -236,6 +239,50 @@ def test_state_of_any_length_that_is_worked_on_tile_by_tile():
     assert not done.ops["Slice"] and "constant shape" in done.reasons("restated")
     for rows in (1, 3, 4, 11):
         done.agrees(x=normal(1, rows, 2))
+
+
+def tiles_of_a_list():
+    """As for boxes `[None,4]`: the length of one input gives the other its batch."""
+    text = """f (float[N, 2] boxes, float[K] scores) => (float[?, ?, 2] y) {
+        rows = Shape <end = 1> (boxes)
+        flat = Concat <axis = 0> (open, rows, unit)
+        column = Reshape(scores, flat)
+        wide = Mul(column, boxes)
+        state = Tile(wide, thrice)
+        count = Squeeze(rows)
+        y = Loop(count, yes, state) <body = b (int64 i, bool go, float[B, M, 2] now)
+                => (bool again, float[B, M, 2] joined) {
+            again = Identity(go)
+            offset = Mul(i, three)
+            starts = Mul(offset, unit)
+            ends = Add(starts, three)
+            tile = Slice(now, starts, ends, unit)
+            batch = Shape <end = 1> (now)
+            target = Concat <axis = 0> (batch, open, rest)
+            parted = Reshape(now, target)
+            change = Unsqueeze(tile, unit)
+            mixed = Add(change, parted)
+            whole = Concat <axis = 0> (batch, open, two)
+            joined = Reshape(mixed, whole)
+        }>
+    }"""
+    shapes = {"open": [-1], "unit": [1], "two": [2], "rest": [3, 2], "thrice": [1, 3, 1]}
+    return parse(text, three=3, yes=True, **shapes)
+
+
+@property_of(SOME_BATCH)
+def test_state_from_inputs_that_the_profile_keeps_from_being_empty():
+    done = rewrite(
+        tiles_of_a_list(), profiles=profile(boxes=((1, 2), (6, 2)), scores=((1,), (12,)))
+    )
+    assert "its size is the same in every pass" in done.reasons("restated")
+    for rows, batch in itertools.product((1, 2, 6), (1, 2)):
+        done.agrees(1e-5, boxes=normal(rows, 2), scores=normal(rows * batch))
+
+
+def test_an_input_that_may_be_empty_keeps_its_reshape():
+    done = rewrite(tiles_of_a_list(), profiles=profile(boxes=((1, 2), (6, 2)), scores=((0,), (6,))))
+    assert "its batch is at least 1" not in done.reasons("restated")
 
 
 @pytest.mark.parametrize(("shape", "stacked"), [("", "[2]"), ("[1]", "[2, 1]")])
