@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import os
-import secrets
 import shutil
 import subprocess
 import sys
@@ -43,7 +42,7 @@ def file(path: Path) -> Iterator[Path]:
 
 def temporary_beside(path: Path, suffix: str = "") -> Path:
     """In the same folder, so that renaming it is atomic."""
-    return path.with_name(f".{secrets.token_hex(6)}.part{suffix}")
+    return path.with_name(f".{os.urandom(6).hex()}.part{suffix}")
 
 
 def sync(path: Path) -> None:

@@ -1,7 +1,9 @@
 """The steps that `convert`, `rewrite` and `inspect` share: load, check the options, rewrite."""
 
+import gc
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -31,6 +33,22 @@ from onnx2trt_plugins.passes.pipeline import rewrite_model
 if TYPE_CHECKING:
     from onnx2trt_plugins.api.calibration import InputCalibration
 
+_YOUNG_OBJECTS = 500_000
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A graph is many long-lived objects: searching them for garbage takes a sixth of a run."""
+    before = gc.get_threshold()
+    if not 0 < before[0] < _YOUNG_OBJECTS:  # the caller's own choice, or another thread's turn
+        yield
+        return
+    gc.set_threshold(_YOUNG_OBJECTS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
 
 @dataclass
 class Job:
@@ -44,6 +62,7 @@ class Job:
     own: OwnPlugins
     calibration: "InputCalibration | None" = None
 
+    @_rare_collections()
     def rewrite(self, report: Report) -> None:
         """Rewrites the model in place. Nodes go to the user's plugins only in `finish`."""
         report.backend, report.profiles = self.options.backend, self.profiles.shapes
@@ -88,6 +107,7 @@ class Job:
             if op not in report.plugins:
                 raise ConversionError(f"--require {op}: {_why_none(op, report)}")
 
+    @_rare_collections()
     def save(self, path: PathLike, report: Report) -> None:
         onnx_file.save(self.model, path)
         report.onnx = str(path)
@@ -104,6 +124,7 @@ class Job:
         return [library_path()] if any(map(is_plugin, all_nodes(self.model.graph))) else []
 
 
+@_rare_collections()
 def load_job(path: PathLike, values: Values, outputs: Sequence[PathLike | None] = ()) -> Job:
     """Does every quick check, so that a wrong call fails before the slow work."""
     outputs = [*outputs, values["report"]]

@@ -47,7 +47,27 @@ _debug_option = click.option(
 )
 
 
+def _leave(code: int) -> None:
+    """Taking the interpreter apart, object by object, is a tenth of a small rewrite."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
+
+
 class _Commands(click.Group):
+    def __call__(self, *args: Any, **settings: Any) -> Any:
+        """The program's entry."""
+        gc.set_threshold(500_000)  # modules and graphs are many long-lived objects
+        codes: list[int] = []
+        # Handlers run in reverse, so those that the command registers come first.
+        atexit.register(lambda: _leave(codes[0]) if codes else None)
+        try:
+            return super().__call__(*args, **settings)
+        except SystemExit as end:
+            if not args and isinstance(end.code, int):
+                codes.append(end.code)
+            raise
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -66,9 +86,6 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         """Turns every failure into one message and an exit code."""
-        # A graph is many long-lived objects: searching them for garbage takes a sixth of a run.
-        gc.set_threshold(100_000)
-        atexit.register(gc.freeze)
         # A CI runner cancels, or a terminal closes; unwinding removes the temporary files.
         previous = {
             number: signal.signal(number, lambda number, _: sys.exit(128 + number))

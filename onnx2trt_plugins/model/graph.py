@@ -98,8 +98,9 @@ def scopes(graph: Graph) -> Iterator[Graph]:
     """The graph and every graph nested in it, outer ones first."""
     yield graph
     for node in graph.nodes:
-        for inner in subgraphs(node):
-            yield from scopes(inner)
+        if node.attrs:
+            for inner in subgraphs(node):
+                yield from scopes(inner)
 
 
 def all_nodes(graph: Graph) -> list[Node]:
@@ -109,6 +110,8 @@ def all_nodes(graph: Graph) -> list[Node]:
 def reads(node: Node) -> list[Tensor]:
     """A node's inputs, then the tensors that its subgraphs take from outside."""
     tensors = [t for t in node.inputs if t.name]
+    if not node.attrs:
+        return tensors
     for inner in subgraphs(node):
         local = {t.name for n in inner.nodes for t in n.outputs} | {t.name for t in inner.inputs}
         used = [t for n in inner.nodes for t in reads(n)] + list(inner.outputs)
@@ -135,7 +138,9 @@ def upstream(
                 seen.add(tensor.name)
                 starts.append(tensor)
                 continue
-            seen.update(t.name for t in node.outputs if t is tensor or not stop(t))
+            seen.add(tensor.name)
+            if len(node.outputs) > 1:
+                seen.update(t.name for t in node.outputs if t is not tensor and not stop(t))
             stack.append((node, iter(reads(node))))
             break
         else:

@@ -95,6 +95,8 @@ def bottom_up(
     compute: Callable[[Tensor], T],
 ) -> T:
     """`compute(tensor)`, after the same for all that it `needs`; `results` keeps each by name."""
+    if tensor.name in results:
+        return results[tensor.name]
     stack = [tensor]
     while stack:
         top = stack[-1]

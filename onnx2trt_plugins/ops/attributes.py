@@ -102,7 +102,10 @@ class Attribute:
         return f"tuple[{name}, ...]" if self.is_list else name
 
     def mark(self, kind: type[Mark]) -> Mark | None:
-        return next((mark for mark in self.marks if isinstance(mark, kind)), None)
+        for mark in self.marks:
+            if isinstance(mark, kind):
+                return mark
+        return None
 
     def stored(self, value: Any) -> Any:
         """The value as a node holds it: floats have 32 bits."""

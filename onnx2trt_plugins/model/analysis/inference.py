@@ -84,7 +84,7 @@ class Facts:
                 stack.pop()
             elif (node := producer(top)) is None:
                 facts[top.name] = self._leaf(top)
-            elif missing := [t for t in _needs(node) if t.name not in facts]:
+            elif missing := [t for t in reads(node) if t.name not in facts]:
                 stack += missing
             else:
                 outputs = self._outputs(node)
@@ -92,7 +92,9 @@ class Facts:
                     outputs = self._revise(node, self._given(node), outputs)
                 for output, fact in zip(node.outputs, outputs, strict=False):
                     facts.setdefault(output.name, fact)
-                facts.setdefault(top.name, Fact(None, None, Source.DATA))
+                if top.name not in facts:
+                    facts[top.name] = Fact(None, None, Source.DATA)
+                stack.pop()
         return facts[tensor.name]
 
     def assume(self, tensor: Tensor, fact: Fact) -> None:
@@ -156,8 +158,12 @@ class Facts:
         dtype, dims = typed
         key = (self._call, tensor.name)
         fact = Fact(numpy_dtype(tensor.dtype) if dtype is None else dtype, None, source)
-        fact.sized_by = min(sized_by, Source.COUNT)
-        if dims is not None:
+        if dims is None:
+            fact.sized_by = min(sized_by, Source.COUNT)
+            return fact
+        if None not in dims:
+            fact.shape = tuple(dims)  # type: ignore[arg-type]
+        else:
             fact.shape = tuple(
                 self.symbols.dim((key, axis), sized_by) if dim is None else dim
                 for axis, dim in enumerate(dims)
@@ -216,7 +222,9 @@ class Facts:
             typed = [(None, _declared_rank(tensor)) for tensor in node.outputs]
         else:
             typed = op_shapes.infer(node, inputs, self.symbols, self.model.opset)
-        sized_by = op_shapes.sized_by(node, inputs)
+        sized_by = Source.COUNT  # it only matters for what is not known
+        if any(dims is None or None in dims for _, dims in typed):
+            sized_by = op_shapes.sized_by(node, inputs)
         pairs = zip(node.outputs, typed, strict=True)
         return [self._fact(tensor, kind, source, sized_by) for tensor, kind in pairs]
 
@@ -235,11 +243,12 @@ class Facts:
         clone = gs.Node(node.op, attrs=node.attrs)
         list.extend(clone.inputs, node.inputs)
         list.extend(clone.outputs, node.outputs)
-        values = functools.cache(lambda: self._evaluate(clone, inputs))
+        evaluated: list[list[np.ndarray] | None] = []
 
         def value(index: int) -> np.ndarray | None:
-            results = values()
-            return results[index] if results else None
+            if not evaluated:
+                evaluated.append(self._evaluate(clone, inputs))
+            return evaluated[0][index] if evaluated[0] else None
 
         needs = [fact for fact in inputs if fact]
         for index, fact in enumerate(facts):
@@ -247,8 +256,9 @@ class Facts:
                 fact.known, fact.terms = Deferred(functools.partial(value, index), needs), None
 
     def _with_terms(self, node: Node, inputs: list[Fact | None], facts: list[Fact]) -> list[Fact]:
-        if any(fact.terms is None for fact in facts):
-            return facts
+        for fact in facts:
+            if fact.terms is None:
+                return facts
         try:
             arrays = shape_values.propagate(node, inputs, self.symbols, self.model.opset)
         except RunError:
@@ -382,10 +392,6 @@ def _stays_small(node: Node, inputs: list[Fact | None]) -> bool:
     if node.op in GROWING or max(sizes) > SMALL:
         return False
     return node.op == "Concat" or math.prod(sizes) <= SMALL * MAX_TERMS
-
-
-def _needs(node: Node) -> list[Tensor]:
-    return reads(node) if node.attrs else [t for t in node.inputs if t.name]
 
 
 def _read(constant: gs.Constant) -> np.ndarray | None:

@@ -23,6 +23,7 @@ _Given = tuple[np.dtype, tuple[Dim, ...] | None, bytes | None]
 """An input's type, its shape, and its value where that may matter."""
 
 _schema = functools.cache(onnx.defs.get_schema)
+_opset_id = functools.cache(helper.make_opsetid)
 
 
 def by_onnx(
@@ -33,11 +34,14 @@ def by_onnx(
         return [(None, None)] * len(node.outputs)
     given, numbers = _describe(inputs, shaping)
     attributes = tuple(itertools.starmap(_encoded, node.attrs.items()))
-    outputs = tuple(bool(tensor.name) for tensor in node.outputs)
+    outputs = tuple([bool(tensor.name) for tensor in node.outputs])
+    answer = _ask_onnx(node.op, attributes, tuple(given), outputs, opset)
+    if not numbers:
+        return [(dtype, dims and dims.copy()) for dtype, dims in answer]
     back: dict[Dim | None, Dim] = {number: symbol for symbol, number in numbers.items()}
     return [
         (dtype, None if dims is None else [back.get(dim, dim) for dim in dims])
-        for dtype, dims in _ask_onnx(node.op, attributes, tuple(given), outputs, opset)
+        for dtype, dims in answer
     ]
 
 
@@ -51,10 +55,14 @@ def _describe(
         if fact is None or fact.dtype is None:
             given.append(None)
             continue
-        shape = fact.shape and tuple(
-            numbers.setdefault(d, f"d{len(numbers)}") if isinstance(d, str) else d
-            for d in fact.shape
-        )
+        shape = fact.shape
+        if shape and fact.static_shape is None:
+            shape = tuple(
+                [
+                    numbers.setdefault(d, f"d{len(numbers)}") if isinstance(d, str) else d
+                    for d in shape
+                ]
+            )
         wanted = index in shaping or (index > 0 and fact.dtype.kind == "i")
         value = fact.value if wanted and fact.size <= MAX_TERMS else None
         given.append((fact.dtype, shape, None if value is None else value.tobytes()))
@@ -62,7 +70,7 @@ def _describe(
 
 
 def _encoded(name: str, value: Any) -> bytes:
-    if isinstance(value, int | float | str):
+    if isinstance(value, (int, float, str)):
         return _encoded_once(name, value)
     if isinstance(value, list) and all(type(item) is int for item in value):
         return _encoded_once(name, tuple(value))
@@ -89,21 +97,25 @@ def _ask_onnx(
         attribute=map(onnx.AttributeProto.FromString, attributes),
     )
     types, values = {}, {}
-    for name, given in zip(proto.input, inputs, strict=True):
+    for name, given in zip(proto.input[:], inputs, strict=True):
         if given:
             dtype, shape, value = given
-            types[name] = helper.make_tensor_type_proto(exporter.onnx_dtype(dtype), shape)
+            types[name] = _type(dtype, shape)
             if value is not None:
                 array = np.frombuffer(value, dtype).reshape([int(dim) for dim in shape or ()])
                 values[name] = numpy_helper.from_array(array)
-    imports = [helper.make_opsetid("", opset)]
     try:
         found = shape_inference.infer_node_outputs(
-            _schema(op, opset), proto, types, values, None, imports
+            _schema(op, opset), proto, types, values, None, [_opset_id("", opset)]
         )
     except (shape_inference.InferenceError, onnx.checker.ValidationError, onnx.defs.SchemaError):
         found = {}
-    return [_read_type(found.get(name)) for name in proto.output]
+    return [_read_type(found.get(name)) for name in proto.output[:]]
+
+
+@functools.lru_cache(1024)
+def _type(dtype: np.dtype, shape: tuple[Dim, ...] | None) -> onnx.TypeProto:
+    return helper.make_tensor_type_proto(exporter.onnx_dtype(dtype), shape)
 
 
 def _read_type(proto: onnx.TypeProto | None) -> Typed:
@@ -111,6 +123,6 @@ def _read_type(proto: onnx.TypeProto | None) -> Typed:
         return None, None
     tensor = proto.tensor_type
     dims = [
-        d.dim_value if d.HasField("dim_value") else d.dim_param or None for d in tensor.shape.dim
+        d.dim_value if d.HasField("dim_value") else d.dim_param or None for d in tensor.shape.dim[:]
     ]
     return exporter.numpy_dtype(tensor.elem_type), dims if tensor.HasField("shape") else None

@@ -37,7 +37,7 @@ class Symbol(str):
 def source_of(dims: Iterable[Dim]) -> Source:
     source = Source.CONSTANT
     for dim in dims:
-        if isinstance(dim, Symbol) and dim.source > source:
+        if type(dim) is Symbol and dim.source > source:
             source = dim.source
     return source
 
@@ -52,6 +52,8 @@ class Symbols:
     def __init__(self) -> None:
         self._symbols: dict[Hashable, Symbol] = {}
         self._polynomials: dict[str, Polynomial] = {}
+        self._sums: dict[tuple[Dim, ...], Dim] = {}
+        self._products: dict[tuple[Dim, Dim], Dim] = {}
         self._nesting: dict[str, int] = {}
         self.windows: dict[str, tuple[Dim, int]] = {}
         """Symbols that are a size divided by a stride, rounded down."""
@@ -171,7 +173,11 @@ class Symbols:
         return symbol
 
     def sum(self, dims: Iterable[Dim]) -> Dim:
-        return self.collect(part for dim in dims for part in self.expand(dim).items())
+        dims = tuple(dims)
+        if dims not in self._sums:
+            parts = (part for dim in dims for part in self.expand(dim).items())
+            self._sums[dims] = self.collect(parts)
+        return self._sums[dims]
 
     def product(self, dims: Iterable[Dim]) -> Dim:
         total: Dim = 1
@@ -179,8 +185,11 @@ class Symbols:
             if isinstance(total, int) and isinstance(dim, int):
                 total *= dim
                 continue
-            pairs = itertools.product(self.expand(total).items(), self.expand(dim).items())
-            total = self.collect((a + b, x * y) for (a, x), (b, y) in pairs)
+            if (total, dim) not in self._products:
+                pairs = itertools.product(self.expand(total).items(), self.expand(dim).items())
+                parts = ((a + b, x * y) for (a, x), (b, y) in pairs)
+                self._products[total, dim] = self.collect(parts)
+            total = self._products[total, dim]
         return total
 
     def quotient(self, whole: Dim, part: Dim) -> Dim | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,10 +15,10 @@ __all__ = ["MAX_TERMS", "Deferred", "Dim", "Fact", "Source", "known", "source_of
 
 MAX_TERMS = 64
 """The size of the largest tensor whose elements are tracked one by one."""
+_NUMBER = frozenset({int})
 
 
-@dataclass(frozen=True)
-class Deferred:
+class Deferred(NamedTuple):
     """A value that is computed on first use."""
 
     compute: Callable[[], np.ndarray | None]
@@ -25,7 +26,7 @@ class Deferred:
     """The facts whose values `compute` reads."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Fact:
     dtype: np.dtype | None
     shape: tuple[Dim, ...] | None
@@ -39,6 +40,8 @@ class Fact:
     @property
     def value(self) -> np.ndarray | None:
         """The tensor's value if it is known; large ones are computed on first use."""
+        if not isinstance(self.known, Deferred):
+            return self.known
         stack = [self]
         while isinstance(self.known, Deferred):
             top = stack[-1]
@@ -62,7 +65,7 @@ class Fact:
     @property
     def static_shape(self) -> tuple[int, ...] | None:
         """The shape if it holds no symbol."""
-        static = self.shape is not None and {int}.issuperset(map(type, self.shape))
+        static = self.shape is not None and _NUMBER.issuperset(map(type, self.shape))
         return self.shape if static else None  # type: ignore[return-value]
 
     @property

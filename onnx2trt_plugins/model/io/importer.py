@@ -1,10 +1,12 @@
-"""Protobuf to `Model`, losing nothing and copying no weight."""
+"""Protobuf to `Model`, losing nothing and copying no weight.
+
+Short repeated fields are sliced: iterating over one ends in an exception, which costs more.
+"""
 
 from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Mapping
 
 import numpy as np
 import onnx
@@ -14,7 +16,14 @@ from onnx_graphsurgeon.importers.onnx_importer import get_onnx_tensor_shape
 from onnx_graphsurgeon.ir.tensor import LazyValues
 
 from onnx2trt_plugins.errors import UsageError
-from onnx2trt_plugins.model.graph import PLUGIN_DOMAIN, Graph, Names, Node, Tensor, cleanup
+from onnx2trt_plugins.model.graph import (
+    PLUGIN_DOMAIN,
+    Graph,
+    Names,
+    Node,
+    Tensor,
+    cleanup,
+)
 from onnx2trt_plugins.model.io import opset_upgrade
 from onnx2trt_plugins.model.io.lazy_weights import Storage
 from onnx2trt_plugins.model.model import Model
@@ -88,8 +97,9 @@ def _set_weights_aside(graph: onnx.GraphProto, storage: Storage) -> list[onnx.Te
                 stored.append(tensor)
                 del graph.node[index]
                 continue
-        for attribute in node.attribute:
-            storage.embed(attribute.t)
+        for attribute in node.attribute[:]:
+            if attribute.HasField("t"):
+                storage.embed(attribute.t)
     names = {tensor.name for tensor in stored}
     inputs = [info for info in graph.input if info.name not in names]
     weights = [tensor for tensor in stored if math.prod(tensor.dims) > SMALL]
@@ -127,7 +137,7 @@ class _Importer:
                 *(info.name for info in graph.input),
                 *(tensor.name for tensor in graph.initializer),
                 *(node.name for node in graph.node),
-                *(output for node in graph.node for output in node.output),
+                *(output for node in graph.node for output in node.output[:]),
             )
         )
 
@@ -142,7 +152,7 @@ class _Importer:
             local[sparse.values.name] = self._constant(sparse.values.name, _dense(sparse))
         inputs = [self._variable(i.name, infos, local) for i in proto.input if i.name not in local]
         for node in proto.node:
-            for name in filter(None, node.output):
+            for name in filter(None, node.output[:]):
                 if node.op_type == "Constant" and not node.domain:
                     local[name] = self._constant(name, _constant_value(node.attribute[0]))
                 else:
@@ -197,9 +207,9 @@ class _Importer:
         node = gs.Node(
             proto.op_type,
             proto.name,
-            {a.name: self._attribute(a, visible) for a in proto.attribute},
-            [_find(name, visible) for name in proto.input],
-            [_find(name, visible) for name in proto.output],
+            {a.name: self._attribute(a, visible) for a in proto.attribute[:]},
+            [_find(name, visible) for name in proto.input[:]],
+            [_find(name, visible) for name in proto.output[:]],
             _domain(proto.domain) or None,
         )
         node.origin = self.origins.get(proto.output[0]) if proto.output else None
@@ -231,13 +241,13 @@ def _declare(name: str, info: onnx.ValueInfoProto | None) -> Tensor:
     return tensor
 
 
-def _find(name: str, visible: Mapping[str, Tensor]) -> Tensor:
+def _find(name: str, visible: ChainMap[str, Tensor]) -> Tensor:
     if not name:
         return gs.Variable.empty()
-    try:
-        return visible[name]
-    except KeyError:
-        raise UsageError(f"the model is damaged: nothing produces its tensor {name!r}") from None
+    for scope in visible.maps:
+        if name in scope:
+            return scope[name]
+    raise UsageError(f"the model is damaged: nothing produces its tensor {name!r}")
 
 
 def _constant_value(attribute: AttributeProto) -> onnx.TensorProto:

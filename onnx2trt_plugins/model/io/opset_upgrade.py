@@ -15,8 +15,10 @@ OLDEST_OPSET = 7
 BODY_OPSET = 18
 """Function bodies are written for this opset and later ones."""
 _HIDDEN = "before_opset_11"
+_GRAPH = onnx.AttributeProto.GRAPH
 _UNKNOWN = "unknown_op"
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
+_REPLACED = (*_SOFTMAXES, "Upsample", "Scatter")
 
 
 def opset_of(proto: onnx.ModelProto) -> int:
@@ -24,7 +26,7 @@ def opset_of(proto: onnx.ModelProto) -> int:
 
 
 def inner_graphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [a.g for a in node.attribute if a.type == onnx.AttributeProto.GRAPH]
+    return [a.g for a in node.attribute[:] if a.type == _GRAPH]  # a slice is quicker to go through
 
 
 def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -68,16 +70,15 @@ def raise_opset(proto: onnx.ModelProto) -> onnx.ModelProto:
             f"the model cannot be raised from opset {opset} to {BODY_OPSET} ({error}): "
             f"export it at opset {BODY_OPSET} or later"
         ) from error
-    for _, node in _nodes(raised, "Reshape"):
-        if makers.get(node.output[0]) in _SOFTMAXES:
-            _set(node, allowzero=1)  # it restores the input's shape, which may hold a 0
-    if opset < 11:
-        _mend_resizes(raised, makers)
-        _raise_hidden(raised)
     for graph in graphs(raised.graph):
         for node in graph.node:
             if node.domain == _UNKNOWN:
                 node.ClearField("domain")
+            elif node.op_type == "Reshape" and makers.get(node.output[0]) in _SOFTMAXES:
+                _set(node, allowzero=1)  # it restores the input's shape, which may hold a 0
+    if opset < 11:
+        _mend_resizes(raised, makers)
+        _raise_hidden(raised)
     return raised
 
 
@@ -113,10 +114,12 @@ def _drop_declared_shapes(graph: onnx.GraphProto) -> None:
 
 def _hide_unknown_ops(proto: onnx.ModelProto, opset: int) -> None:
     """The converter stops at a plugin node unless it has a domain that the model imports."""
-    for _, node in _nodes(proto):
-        if not onnx.defs.has(node.op_type, opset):
+    nodes = [node for graph in graphs(proto.graph) for node in graph.node]
+    unknown = {op for op in {node.op_type for node in nodes} if not onnx.defs.has(op, opset)}
+    for node in nodes:
+        if node.op_type in unknown and node.domain in ("", "ai.onnx"):
             node.domain = _UNKNOWN
-    used = {node.domain for graph in graphs(proto.graph) for node in graph.node}
+    used = {node.domain for node in nodes}
     missing = used - {"", "ai.onnx", *(entry.domain for entry in proto.opset_import)}
     proto.opset_import.extend(helper.make_opsetid(domain, 1) for domain in sorted(missing))
 
@@ -168,12 +171,11 @@ def _scan_each_item(node: onnx.NodeProto) -> None:
 def _shield_results(proto: onnx.ModelProto) -> None:
     """The converter fails on a node that it replaces if a subgraph reads the result."""
     for graph in list(graphs(proto.graph)):
-        below = (
-            inner for node in graph.node for top in inner_graphs(node) for inner in graphs(top)
-        )
+        replaced = [(i, node) for i, node in enumerate(graph.node) if node.op_type in _REPLACED]
+        below = list(graphs(graph))[1:] if replaced else []
         read = {name for inner in below for node in inner.node for name in node.input}
-        for index, node in reversed(list(enumerate(graph.node))):
-            if node.op_type in (*_SOFTMAXES, "Upsample", "Scatter") and node.output[0] in read:
+        for index, node in reversed(replaced):
+            if node.output[0] in read:
                 result, node.output[0] = node.output[0], f"{node.output[0]}/{_HIDDEN}"
                 graph.node.insert(index + 1, helper.make_node("Identity", node.output, [result]))
 

@@ -21,7 +21,8 @@ PROFILE_BRANCH = Equivalence(
 
 def apply(ctx: Context) -> None:
     profiles = ctx.options.profiles
-    if not profiles:
+    sources = (ctx.facts[node.inputs[0]].source for node in ctx.nodes("If"))
+    if not profiles or all(source > Source.SHAPE for source in sources):
         return
     # Facts are inferred on first use, so each If is seen with those before it folded.
     facts, fixed = Facts(ctx.model), Facts(ctx.model, fixed_dims(profiles))

@@ -44,11 +44,18 @@ class Boundary:
         self, facts: Facts, stop: Collection[str] = (), follow_selections: bool = True
     ) -> None:
         self.facts, self.stop, self.follow_selections = facts, stop, follow_selections
+        self._leaves: dict[str, bool] = {}
         self._learned: dict[str, bool] = {}
         self._half: dict[str, bool] = {}
 
     def inner(self, tensor: Tensor) -> Node | None:
         """The tensor's producer, unless it is a leaf."""
+        node, is_leaf = g.producer(tensor), self._leaves.get(tensor.name)
+        if is_leaf is None:
+            is_leaf = self._leaves[tensor.name] = self._inner(tensor) is None
+        return None if is_leaf else node
+
+    def _inner(self, tensor: Tensor) -> Node | None:
         node, source = g.producer(tensor), self.facts[tensor].source
         if not g.is_standard(node) or source == Source.CONSTANT or tensor.name in self.stop:
             return None

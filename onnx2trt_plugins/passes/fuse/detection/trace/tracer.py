@@ -7,6 +7,7 @@ simply runs, and no score or box is ever computed.
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -91,7 +92,7 @@ class Trace(Dependence):
         self._selections: dict[int, Selection] = {}
         self._named: dict[str, Block] = {}
         self._blocks: list[Block] = []
-        self._starts = np.zeros(1, np.int64)
+        self._starts = [0]
 
     # What kind of node
 
@@ -283,12 +284,10 @@ class Trace(Dependence):
             node, shape = self.inner(tensor), self.shape(tensor)
             fact = self.facts[tensor]
             constant = fact.source == Source.CONSTANT or g.is_standard(node, "ConstantOfShape")
-            block = Block(
-                tensor, shape, int(self._starts[-1]), None if constant else node, constant
-            )
+            block = Block(tensor, shape, self._starts[-1], None if constant else node, constant)
             if block.start + block.size > INT32_MAX:
                 raise Declined("the subgraph's tensors are too large to follow")
-            self._starts = np.append(self._starts, block.start + block.size)
+            self._starts.append(int(block.start + block.size))
             self._blocks.append(block)
             self._named[tensor.name] = block
         return self._named[tensor.name]
@@ -297,13 +296,19 @@ class Trace(Dependence):
         """The blocks that a vector of ids falls into, each with the positions of its share."""
         if not ids.size:
             return
-        low, high = self._starts.searchsorted((ids.min(), ids.max()), "right") - 1
+        low, high = self._owner(ids.min()), self._owner(ids.max())
         if low == high:
             yield self._blocks[low], slice(None)
             return
-        owners = self._starts.searchsorted(ids, "right") - 1
-        for index in np.flatnonzero(np.bincount(owners)):
-            yield self._blocks[index], np.flatnonzero(owners == index)
+        # Few blocks share a vector, so a pass for each costs less than a search for each id.
+        while low < high:
+            start, end = self._starts[low : low + 2]
+            yield self._blocks[low], np.flatnonzero((ids >= start) & (ids < end))
+            low = self._owner(ids.min(where=ids >= end, initial=INT32_MAX))
+        yield self._blocks[high], np.flatnonzero(ids >= self._starts[high])
+
+    def _owner(self, element: int) -> int:
+        return bisect.bisect_right(self._starts, int(element)) - 1
 
     def only_block(self, ids: Array) -> Block | None:
         block, share = next(self.blocks(ids))
