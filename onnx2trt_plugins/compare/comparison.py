@@ -1,6 +1,6 @@
 """Running two files on the same inputs. With an engine, this runs in TensorRT's child process."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -71,15 +71,10 @@ def compare_sides(a: Side, b: Side, job: CompareJob) -> Comparison:
     replayed = onnx_file.load(job.replayed) if job.replayed else None
     comparison = Comparison(str(job.a), str(job.b), criteria.precision, [])
     sampled = _sizes_are_sampled(inputs, profiles, job.data)
-    if isinstance(a, OnnxSide) and isinstance(b, OnnxSide):
-        b.noise = a.noise
-    stages = _tap_heads(a, b) if criteria.precision in HALVES else []
+    run_checks = _checker(a, b, criteria, comparison)
     with a, b:
         for name, feeds in cases(inputs, profiles, job.data):
-            if stages and isinstance(a, OnnxSide) and isinstance(b, OnnxSide):
-                checks = _run_with_heads(a, b, feeds, criteria, stages, comparison)
-            else:
-                checks = _run_both(a, b, feeds, criteria, comparison)
+            checks = run_checks(feeds)
             case = Case(name, {key: value.shape for key, value in feeds.items()}, checks)
             a_ran = (checks[0].method, checks[0].name) != ("run", "A")
             if sampled and not a_ran:
@@ -97,6 +92,17 @@ def compare_sides(a: Side, b: Side, job: CompareJob) -> Comparison:
     if replayed:
         _note_not_replayed(replayed, comparison)
     return comparison
+
+
+def _checker(
+    a: Side, b: Side, criteria: Criteria, comparison: Comparison
+) -> Callable[[Feeds], list[Check]]:
+    """Prepares both sides, and gives the function that runs and judges one case."""
+    if isinstance(a, OnnxSide) and isinstance(b, OnnxSide):
+        b.noise = a.noise
+        if criteria.precision in HALVES and (stages := _tap_heads(a, b)):
+            return lambda feeds: _run_with_heads(a, b, feeds, criteria, stages, comparison)
+    return lambda feeds: _run_both(a, b, feeds, criteria, comparison)
 
 
 def _sizes_are_sampled(inputs: list[Input], profiles: Profiles, data: Data) -> bool:
@@ -133,9 +139,9 @@ def _note_extra(a: Collection[str], b: Collection[str], comparison: Comparison) 
             comparison.notes.append(note)
 
 
-def _tap_heads(a: Side, b: Side) -> list[heads.Stage]:
+def _tap_heads(a: OnnxSide, b: OnnxSide) -> list[heads.Stage]:
     """A's stages, if B has all their heads too. Each side is told to show them."""
-    if not (isinstance(a, OnnxSide) and isinstance(b, OnnxSide)) or a.noise or b.noise:
+    if a.noise or b.noise:
         return []
     stages = heads.stages(a.model.graph)
     ours = {name: tensor for stage in stages for name, tensor in stage.heads.items()}

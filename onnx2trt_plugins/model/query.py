@@ -56,10 +56,10 @@ def walk(starts: Iterable[Tensor], step: Callable[[Tensor], Iterable[Tensor]]) -
     seen = {tensor.name for tensor in queue}
     for tensor in queue:
         yield tensor
-        for following in step(tensor):
-            if following.name not in seen:
-                seen.add(following.name)
-                queue.append(following)
+        for later in step(tensor):
+            if later.name not in seen:
+                seen.add(later.name)
+                queue.append(later)
 
 
 def descendants(
@@ -78,6 +78,25 @@ def nodes_from(start: Node, past: Callable[[Node], bool]) -> Iterator[Node]:
             readers = {id(n): n for t in node.outputs for n in t.outputs if id(n) not in seen}
             seen.update(readers)
             queue += readers.values()
+
+
+def following(
+    graph: g.Graph,
+    starts: Callable[[Node], bool],
+    reads: Callable[[Node], Iterable[Tensor]] = g.reads,
+    through: Callable[[Tensor], bool] = lambda _: True,
+) -> tuple[set[int], set[str]]:
+    """The ids of the nodes that `starts` accepts or that follow them, and their outputs' names.
+
+    It goes through all scopes once, and only past the tensors that `through` accepts.
+    """
+    nodes: set[int] = set()
+    names: set[str] = set()
+    for node in g.all_nodes(graph):
+        if starts(node) or (names and any(tensor.name in names for tensor in reads(node))):
+            nodes.add(id(node))
+            names.update(t.name for t in node.outputs if t.name and through(t))
+    return nodes, names
 
 
 def skip_negations(tensor: Tensor, ops: Collection[str]) -> tuple[Tensor, bool]:

@@ -52,5 +52,9 @@ def op_of(node: Node) -> Op:
     return OPS[node.op].from_attributes(node.attrs)
 
 
+def has_slots(node: Node) -> bool:
+    return is_plugin(node) and OPS[node.op].has_slots
+
+
 def has_size_tensor(node: Node) -> bool:
     return is_plugin(node) and op_of(node).has_size_tensor

@@ -197,6 +197,19 @@ class Op:
         return list(node.outputs)
 
 
+class Paddable(Op):
+    """An op that gives a size tensor, unless its field `padded` is set."""
+
+    padded: bool
+
+    @property
+    def has_size_tensor(self) -> bool:
+        return not self.padded
+
+    def padded_form(self) -> Op:
+        return dataclasses.replace(self, padded=True)  # type: ignore[call-arg]
+
+
 @functools.lru_cache(256)
 def _function(op: Op, _text: str, signature: Signature, opset: int) -> onnx.FunctionProto:
     """`_text` keeps apart ops that compare equal, as those with 0.0 and -0.0 do."""

@@ -22,12 +22,12 @@ from onnx2trt_plugins.ops.attributes import (
     TuningOnly,
     require,
 )
-from onnx2trt_plugins.ops.base import Example, Op, Shapes
+from onnx2trt_plugins.ops.base import Example, Paddable, Shapes
 from onnx2trt_plugins.ops.ranking import TESTS, best, compare, nms_in_order, rank_key
 
 
 @dataclass(frozen=True)
-class BoxNms(Op):
+class BoxNms(Paddable):
     """ONNX's NonMaxSuppression, for any number of boxes. A NaN score ranks highest.
 
     Inputs: boxes `[N, B, 4]` and scores `[N, C, B]`, both fp32 or both fp16, then those that the
@@ -86,13 +86,6 @@ class BoxNms(Op):
     @property
     def iou_cutoff(self) -> float | None:
         return self.iou_threshold
-
-    @property
-    def has_size_tensor(self) -> bool:
-        return not self.padded
-
-    def padded_form(self) -> Op:
-        return replace(self, padded=True)
 
     def size_bound(self, shapes: Shapes) -> int | None:
         if shapes[1] is None:

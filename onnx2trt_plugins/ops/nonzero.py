@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
@@ -11,12 +11,12 @@ from onnx2trt_plugins.model.builder import Builder
 from onnx2trt_plugins.model.graph import Tensor
 from onnx2trt_plugins.ops import _examples
 from onnx2trt_plugins.ops.attributes import Structural, TuningOnly
-from onnx2trt_plugins.ops.base import Example, Op, Shapes
+from onnx2trt_plugins.ops.base import Example, Paddable, Shapes
 from onnx2trt_plugins.ops.padded_rows import fill_unused
 
 
 @dataclass(frozen=True)
-class OrderedNonZero(Op):
+class OrderedNonZero(Paddable):
     """Indices of the non-zero elements, in row-major order. NaN counts; -0 does not.
 
     Input: a tensor of any rank and type; a scalar counts as shape `[1]`.
@@ -37,13 +37,6 @@ class OrderedNonZero(Op):
     @classmethod
     def example(cls, rng: np.random.Generator) -> Example:
         return Example(cls(), [(_examples.values(rng, 5, 7) - 0.5).clip(0)])
-
-    @property
-    def has_size_tensor(self) -> bool:
-        return not self.padded
-
-    def padded_form(self) -> Op:
-        return replace(self, padded=True)
 
     def size_bound(self, shapes: Shapes) -> int | None:
         return None if shapes[0] is None else math.prod(shapes[0])

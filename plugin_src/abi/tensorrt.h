@@ -1,6 +1,6 @@
 // The part of TensorRT's binary interface that a plugin needs, for TensorRT 10, 11 and RTX.
 // Only sizes, offsets, enum values and the order of virtual functions matter; `make abi-check`
-// proves each of them against an SDK's headers.
+// checks each of them against an SDK's headers.
 #pragma once
 
 #include <cstddef>

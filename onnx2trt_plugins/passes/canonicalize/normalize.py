@@ -13,7 +13,8 @@ from onnx2trt_plugins.model.analysis.inference import Source
 from onnx2trt_plugins.model.graph import Graph, Node, Tensor
 from onnx2trt_plugins.model.io.importer import SMALL
 from onnx2trt_plugins.model.op_classes import OPAQUE
-from onnx2trt_plugins.ops import OPS
+from onnx2trt_plugins.model.query import following
+from onnx2trt_plugins.ops import has_slots
 from onnx2trt_plugins.passes.context import Context
 from onnx2trt_plugins.passes.editor import Editor
 from onnx2trt_plugins.passes.evidence import Equivalence, Evidence
@@ -73,13 +74,12 @@ def inline_branch(ctx: Context, node: Node, taken: bool, evidence: Evidence) -> 
 
 def _slotted(ctx: Context) -> set[int]:
     """Nodes whose sizes may follow from an op's number of slots, which `--set` can change later."""
-    names: set[str] = set()
-    nodes = set()
-    for node in g.all_nodes(ctx.model.graph):
-        selects = g.is_plugin(node) and OPS[node.op].has_slots
-        if selects or (names and any(tensor.name in names for tensor in node.inputs)):
-            nodes.add(id(node))
-            names.update(t.name for t in node.outputs if t.name and not ctx.facts[t].data_dependent)
+    nodes, _ = following(
+        ctx.model.graph,
+        has_slots,
+        reads=lambda node: node.inputs,
+        through=lambda tensor: not ctx.facts[tensor].data_dependent,
+    )
     return nodes
 
 

@@ -10,8 +10,8 @@ from onnx2trt_plugins.errors import Declined
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.graph import Graph, Node, Tensor
 from onnx2trt_plugins.model.op_classes import SHAPE_OPS
-from onnx2trt_plugins.model.query import nodes_from
-from onnx2trt_plugins.ops import has_size_tensor, op_of
+from onnx2trt_plugins.model.query import following, nodes_from
+from onnx2trt_plugins.ops import has_size_tensor, has_slots
 from onnx2trt_plugins.ops.trim import TrimRows, trim
 from onnx2trt_plugins.passes.canonicalize.branches.hoisting import result_pairs
 from onnx2trt_plugins.passes.context import Context
@@ -33,7 +33,8 @@ def apply(ctx: Context) -> None:
     if not ctx.options.static_outputs and _pad_ifs(ctx):
         return
     branches = {id(branch) for node in ctx.nodes("If") for branch in g.subgraphs(node)}
-    near_selection = partial(_is_near_selection, _after_slots(ctx))
+    _, after_slots = following(ctx.model.graph, has_slots)
+    near_selection = partial(_is_near_selection, after_slots)
     for scope in reversed(list(g.scopes(ctx.model.graph))):
         if id(scope) in ctx.index.loop_bodies or ctx.options.static_outputs:
             # A branch is padded along with its If.
@@ -75,30 +76,17 @@ def _is_in_the_way(ctx: Context, node: Node) -> bool:
     return counted and any(map(has_size_tensor, nodes_from(node, past=lambda _: True)))
 
 
-def _after_slots(ctx: Context) -> set[str]:
-    """The names of the tensors that follow from an op with slots."""
-    names: set[str] = set()
-    for node in g.all_nodes(ctx.model.graph):
-        if _has_slots(node) or (names and any(t.name in names for t in g.reads(node))):
-            names.update(tensor.name for tensor in node.outputs if tensor.name)
-    return names
-
-
 def _is_near_selection(after_slots: set[str], node: Node) -> bool:
     """After an op with slots a filter has few rows to pass, so padding it is cheap too."""
     if _feeds_selection(node):
         return True
-    return not _has_slots(node) and any(tensor.name in after_slots for tensor in node.inputs)
-
-
-def _has_slots(node: Node) -> bool:
-    return g.is_plugin(node) and op_of(node).has_slots
+    return not has_slots(node) and any(tensor.name in after_slots for tensor in node.inputs)
 
 
 def _feeds_selection(node: Node) -> bool:
     """Padding a filter makes later nodes work on all its input; before an NMS that is cheap."""
     later = nodes_from(node, past=lambda reader: not is_weighted(reader))
-    return any(only_trims(n) or (g.is_plugin(n) and op_of(n).has_slots) for n in later)
+    return any(only_trims(n) or has_slots(n) for n in later)
 
 
 def _sink(ctx: Context, scope: Graph, sized: list[Node], starts: Callable[[Node], bool]) -> bool:

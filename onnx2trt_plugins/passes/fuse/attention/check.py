@@ -48,8 +48,8 @@ class Checker:
         samples = lay.count(lay.flat(layer.result_axes)) * sum(v.points for v in layer.levels)
         if max(samples, lay.count(layer.values.layout)) > _MAX_ELEMENTS:
             raise Declined("it has too many heads, channels and points to be checked")
-        original = _Copy(*_builder(tracer, views), tracer, layer, locations).model()
-        candidate = _SmallEmitter(*_builder(tracer, views), tracer, layer, locations).model()
+        original = _Copy(tracer, layer, locations).model()
+        candidate = _SmallEmitter(tracer, layer, locations).model()
         key = original.SerializeToString(), candidate.SerializeToString()
         if key not in self._passed:
             rng = np.random.default_rng(0)
@@ -83,14 +83,8 @@ def _small_sides(layer: Layer) -> np.ndarray:
 
 
 class _SmallEmitter(Emitter):
-    def __init__(
-        self,
-        b: Builder,
-        inputs: dict[str, Tensor],
-        tracer: Tracer,
-        layer: Layer,
-        locations: Locations,
-    ) -> None:
+    def __init__(self, tracer: Tracer, layer: Layer, locations: Locations) -> None:
+        b, inputs = _builder(tracer, inputs_of(layer, locations))
         super().__init__(b, tracer, layer, locations)
         self.inputs = inputs
 
@@ -116,14 +110,8 @@ class _SmallEmitter(Emitter):
 class _Copy:
     """The layer's nodes, in fp32."""
 
-    def __init__(
-        self,
-        b: Builder,
-        inputs: dict[str, Tensor],
-        tracer: Tracer,
-        layer: Layer,
-        locations: Locations,
-    ) -> None:
+    def __init__(self, tracer: Tracer, layer: Layer, locations: Locations) -> None:
+        b, inputs = _builder(tracer, inputs_of(layer, locations))
         self.b, self.copies, self.tracer, self.layer = b, inputs, tracer, layer
         if (divisor := locations.level_sizes) is not None:
             sides = _small_sides(layer)

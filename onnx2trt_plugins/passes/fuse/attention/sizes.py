@@ -87,19 +87,25 @@ class Sizes:
         if g.is_standard(node, "Reshape"):
             facts[0].shape = self._reshaped(given[0], given[1], facts[0])
         elif g.is_standard(node, "Split") and len(given) > 1:
-            for fact, length in zip(facts, given[1].elements() or (), strict=False):
-                dims = list(fact.shape or ())
-                dims[node.attrs.get("axis", 0)] = self.symbols.as_dim(length)
-                fact.shape = tuple(dims)
+            self._write_lengths(facts, given[1], node.attrs.get("axis", 0))
         elif g.is_standard(node, "ScatterND") and node.attrs.get("reduction", "none") == "none":
             _write_terms(facts[0], *given)
         elif g.is_standard(node, *ELEMENTWISE):
-            shapes, result = [fact.shape or () for fact in given], facts[0].shape or ()
-            facts[0].shape = tuple(
-                self._broadcast(dim, {shape[axis] for shape in shapes if len(shape) >= -axis})
-                for axis, dim in enumerate(result, -len(result))
-            )
+            facts[0].shape = self._broadcast_shape(given, facts[0])
         return facts
+
+    def _write_lengths(self, parts: Sequence[Fact], lengths: Fact, axis: int) -> None:
+        for fact, length in zip(parts, lengths.elements() or (), strict=False):
+            dims = list(fact.shape or ())
+            dims[axis] = self.symbols.as_dim(length)
+            fact.shape = tuple(dims)
+
+    def _broadcast_shape(self, operands: Sequence[Fact], result: Fact) -> tuple[Dim, ...]:
+        shapes, dims = [fact.shape or () for fact in operands], result.shape or ()
+        return tuple(
+            self._broadcast(dim, {shape[axis] for shape in shapes if len(shape) >= -axis})
+            for axis, dim in enumerate(dims, -len(dims))
+        )
 
     def _reshaped(self, data: Fact, target: Fact, result: Fact) -> tuple[Dim, ...] | None:
         """A computed entry is not 0, so it is the size that it says."""
