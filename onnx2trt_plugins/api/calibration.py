@@ -21,6 +21,7 @@ from onnx2trt_plugins.compare.near_ties import TieBreaker
 from onnx2trt_plugins.compare.outputs import compare_outputs
 from onnx2trt_plugins.compare.results import Check
 from onnx2trt_plugins.compare.runners import iou_thresholds, score_thresholds, selects_boxes
+from onnx2trt_plugins.compare.trained_size import at_size, trained_size
 from onnx2trt_plugins.errors import UsageError
 from onnx2trt_plugins.model.cpu_session import RunError
 from onnx2trt_plugins.model.model import Model
@@ -147,6 +148,8 @@ def calibration(
     verify = verify_keywords(values)
     asked = read_keywords({**input_keywords(values), **(verify or {})}, CompareKeywords)
     data = input_data(asked)
+    if not profiles.shapes:
+        data = at_size(data, inputs, trained_size(model))
     if verify is None:  # a CPU may take very long over the largest shapes
         profiles = profiles if data.given else feeds.completed(inputs, profiles)
         profiles = Profiles(opt_only(profiles.shapes), opt_only(profiles.values))

@@ -16,9 +16,9 @@ from onnx2trt_plugins.api.keywords import Values, filled, read_keywords
 from onnx2trt_plugins.api.options import RunKeywords
 from onnx2trt_plugins.api.paths import PathLike, check_outputs
 from onnx2trt_plugins.compare.criteria import Criteria
-from onnx2trt_plugins.compare.feeds import Data
-from onnx2trt_plugins.compare.images import image_axes, open_upright
+from onnx2trt_plugins.compare.images import open_upright
 from onnx2trt_plugins.compare.runners import OnnxSide, is_engine, selects_boxes
+from onnx2trt_plugins.compare.trained_size import at_size
 from onnx2trt_plugins.engine import backend_choice, process
 from onnx2trt_plugins.engine.library import library_path
 from onnx2trt_plugins.errors import UsageError
@@ -68,8 +68,8 @@ def stream(model: PathLike, values: Values, on_result: OnResult) -> list[str]:
     folder = files.PictureFolder(Path(values["draw"]), read) if values["draw"] else None
     shapes = (values["min_shapes"], values["opt_shapes"], values["max_shapes"])
     reading = _reading(values, side)
-    if side and not any(shapes):
-        data = _at_trained_size(data, side, reading.metadata)
+    if side and not any(shapes) and not side.profiles.shapes:
+        data = at_size(data, side.inputs, reading.metadata.image_size)
     job = RunJob(path, shapes, data, libraries, pictures=folder is not None)
     with ExitStack() as stack:
         write = None
@@ -98,17 +98,6 @@ def _reading(values: Values, side: OnnxSide | None) -> Reading:
         metadata = replace(metadata, **{key: x for key, x in vars(given).items() if x})
     criteria = filled(Criteria, values, selects_boxes=not side or selects_boxes(side.model.graph))
     return Reading(criteria, metadata, values["score_threshold"], values["box_format"])
-
-
-def _at_trained_size(data: Data, side: OnnxSide, metadata: Metadata) -> Data:
-    """A YOLO with a dynamic input fails at most photos' own sizes."""
-    if data.image_format.size or side.profiles.shapes:
-        return data
-    for shape in (entry.shape or () for entry in side.inputs):
-        axes = image_axes(shape)
-        if axes and (isinstance(shape[axes.height], int) or isinstance(shape[axes.width], int)):
-            return data
-    return replace(data, image_format=replace(data.image_format, size=metadata.image_size))
 
 
 def _run_engine(job: RunJob, backend: str | None, report: Callable[..., Any]) -> None:

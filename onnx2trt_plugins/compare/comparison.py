@@ -24,6 +24,7 @@ from onnx2trt_plugins.compare.runners import (
     score_thresholds,
     selects_boxes,
 )
+from onnx2trt_plugins.compare.trained_size import at_size, trained_size
 from onnx2trt_plugins.engine import trt_import
 from onnx2trt_plugins.errors import ConversionError, UsageError
 from onnx2trt_plugins.model.analysis.inference import Facts
@@ -67,6 +68,8 @@ def run(job: CompareJob) -> Comparison:
 def compare_sides(a: Side, b: Side, job: CompareJob) -> Comparison:
     inputs = _shared_inputs(a, b)
     profiles = _profiles(inputs, a, b, job)
+    if isinstance(a, OnnxSide) and not profiles.shapes:
+        job = replace(job, data=at_size(job.data, inputs, trained_size(a.model)))
     criteria = _criteria(a, b, job)
     replayed = onnx_file.load(job.replayed) if job.replayed else None
     comparison = Comparison(str(job.a), str(job.b), criteria.precision, [])

@@ -5,12 +5,11 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from onnx2trt_plugins.compare.trained_size import trained_size
 from onnx2trt_plugins.errors import UsageError
 from onnx2trt_plugins.model.io import onnx_file
 from onnx2trt_plugins.model.model import Model
 from onnx2trt_plugins.passes.add_nms.outputs import literal
-
-_LARGEST_SIDE = 8192
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Metadata:
         shape = literal(values.get("kpt_shape", ""))
         width = shape[-1] if isinstance(shape, list | tuple) and shape else None
         task = values.get("task", "").lower()
-        names, size = _names(values.get("names", "")), _size(values.get("imgsz", ""))
+        names, size = _names(values.get("names", "")), trained_size(model)
         return cls(names, task, width if width in (2, 3) else None, size)
 
     @classmethod
@@ -40,15 +39,6 @@ class Metadata:
         except (OSError, UnicodeDecodeError) as error:
             raise UsageError(f"--names: cannot read {path} as UTF-8 text: {error}") from error
         return cls(_names(text.strip()) or dict(enumerate(map(str.strip, text.splitlines()))))
-
-
-def _size(text: str) -> tuple[int, int] | None:
-    match literal(text):
-        case [int(height), int(width)] if (
-            0 < min(height, width) <= max(height, width) <= _LARGEST_SIDE
-        ):
-            return height, width
-    return None
 
 
 def _names(text: str) -> dict[int, str]:

@@ -154,6 +154,20 @@ def test_an_open_size_comes_from_the_metadata():
         assert done.outputs["y"][0, 0, 2] == right
 
 
+def test_compare_and_fp16_take_that_size_too():
+    model = finder("float[1, 3, h, w] x", imgsz="[16, 32]")
+    compared = onnx2trt_plugins.compare(model, model, inputs="photos")
+    assert compared.cases[0].shapes == {"x": (1, 3, 16, 32)}
+    text = """g (float[1, 3, h, w] x) => (float[1, 512] y)
+        <float[1, 3, 1, 1] k = {1, 2, 3}, int64[2] flat = {1, 512}>
+        { c = Conv(x, k) y = Reshape(c, flat) }"""
+    proto = onnx.load(write(Path("fixed.onnx"), text))
+    onnx.helper.set_model_props(proto, {"imgsz": "[16, 32]"})
+    onnx.save(proto, "fixed.onnx")
+    report = onnx2trt_plugins.rewrite("fixed.onnx", "half.onnx", fp16=True, inputs="photos")
+    assert "--fp16 tried the model on 1 input." in report.notes
+
+
 def test_a_closed_pipe_does_not_cost_the_saved_file():
     reader, writer = os.pipe()
     os.close(reader)
