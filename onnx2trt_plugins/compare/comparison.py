@@ -143,16 +143,18 @@ def _note_extra(a: Collection[str], b: Collection[str], comparison: Comparison) 
 
 
 def _tap_heads(a: OnnxSide, b: OnnxSide) -> list[heads.Stage]:
-    """A's stages, if B has all their heads too. Each side is told to show them."""
+    """A's stages, as far as B has their heads too. Each side is told to show them."""
     if a.noise or b.noise:
         return []
-    stages = heads.stages(a.model.graph)
-    ours = {name: tensor for stage in stages for name, tensor in stage.heads.items()}
-    theirs = {label(n): n.outputs[0].name for n in b.model.graph.nodes if n.op in LAYERS}
-    if ours.keys() - theirs.keys():
-        return []
-    a.heads, b.heads = ours, {name: theirs[name] for name in ours}
-    return stages
+    shared = []
+    for stage in heads.stages(a.model.graph):
+        theirs = heads.in_other(stage, b.model.graph)
+        if not theirs:
+            break
+        shared.append(stage)
+        a.heads |= stage.heads
+        b.heads |= theirs
+    return shared
 
 
 def _run_with_heads(
@@ -168,7 +170,9 @@ def _run_with_heads(
         expected = a.run_with(feeds, {})
         letter = "B"
         run_b = partial(b.run_with, feeds)
-        checks = TieBreaker(stages, criteria, expected, run_b, partial(_rounds_later, b)).checks()
+        checks = TieBreaker(
+            stages, criteria, expected, run_b, partial(_rounds_later, a, b)
+        ).checks()
     except UsageError:
         raise
     except ConversionError as error:
@@ -177,10 +181,12 @@ def _run_with_heads(
     return checks
 
 
-def _rounds_later(side: OnnxSide) -> bool:
-    """A file that is 16-bit throughout has near-ties even with A's heads."""
-    facts, exact = Facts(side.model), {*LAYERS, *DATA_MOVEMENT, "Cast"}
-    nodes = [node for node in heads.before_selections(side.model.graph) if node.op not in exact]
+def _rounds_later(a: OnnxSide, b: OnnxSide) -> bool:
+    """Near-ties are left if a stage's heads were not found, or B is 16-bit throughout."""
+    if any(stage.heads.keys() - b.heads.keys() for stage in heads.stages(a.model.graph)):
+        return True
+    facts, exact = Facts(b.model), {*LAYERS, *DATA_MOVEMENT, "Cast"}
+    nodes = [node for node in heads.before_selections(b.model.graph) if node.op not in exact]
     return any(str(facts[node.outputs[0]].dtype).endswith("float16") for node in nodes)
 
 

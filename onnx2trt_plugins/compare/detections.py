@@ -247,6 +247,8 @@ class SetComparison:
             message = f"{len(rows)} of {len(a)} differ"
             message += "" if passed else f"; values: {check.message}"
             check = replace(check, passed=passed, message=message, load=len(rows) / (allowed + 0.5))
+            if name not in (self._scored, self._layout.boxes.output):  # a keypoint may have jumped
+                check = replace(check, only_choices=len(rows) <= max(_FEW, len(a) / 2))
         return replace(check, message=f"matched detections: {check.message}")
 
     def _may_differ(self, name: str, rows: list[int], a: np.ndarray, b: np.ndarray) -> bool:

@@ -77,6 +77,8 @@ class Op:
     """An attribute sets the number of output rows, so later sizes must not be folded."""
     reorders_rows: ClassVar[bool] = False
     """It sorts or selects by value, so a rounding error before it can reorder its outputs."""
+    finds_peaks: ClassVar[bool] = False
+    """It gives the place of a maximum, which a rounding error before it can move."""
     ranked_outputs: ClassVar[tuple[str, ...]] = ()
     """Which of its first outputs are "boxes" and "scores", where it computes what it sorts by."""
     fp16_outputs: ClassVar[bool] = False

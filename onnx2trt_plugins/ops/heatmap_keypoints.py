@@ -23,6 +23,8 @@ class HeatmapKeypoints(Op):
     the first pixel in row-major order wins; NaN ranks with infinity.
     """
 
+    finds_peaks = True
+
     pytorch_half_pixel: bool = False
     """Where a box is one pixel thick, take the heatmap's first cell and not its middle."""
 

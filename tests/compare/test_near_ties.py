@@ -7,6 +7,7 @@ from onnx import helper, numpy_helper
 
 from onnx2trt_plugins import compare, rewrite
 from onnx2trt_plugins.model.emulation import Variant
+from tests import samples
 from tests.compare.models import write
 
 ROWS = 400
@@ -114,3 +115,12 @@ def test_near_ties_do_not_hide_one_wrong_weight(proposes, tmp_path):
     onnx.save(proto, half)
     result = compare(source, half, inputs=near_ties(proposes))
     assert not result and f"takes off at MatMul node '{name}'" in result.summary
+
+
+def test_a_keypoint_may_jump_between_near_equal_peaks(tmp_path):
+    source, shapes = samples.path("tiny_keypoint_rcnn"), samples.shapes("tiny_keypoint_rcnn")
+    report = rewrite(source, tmp_path / "b.onnx", fp16=True, **shapes)
+    result = compare(source, tmp_path / "b.onnx", **shapes)
+    messages = [c.message for case in result.cases for c in case.outputs if c.name == "keypoints"]
+    assert result and report.multiply_adds == {"fp16": 1}
+    assert any("near-ties explain this" in message for message in messages)

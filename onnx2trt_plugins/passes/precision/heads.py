@@ -41,6 +41,13 @@ def selects(node: Node) -> bool:
     return g.is_standard(node, "NonMaxSuppression", "TopK") or any(map(selects, inner))
 
 
+def _finds_peaks(node: Node) -> bool:
+    if g.is_plugin(node):
+        return op_of(node).finds_peaks
+    inner = (other for graph in g.subgraphs(node) for other in graph.nodes)
+    return g.is_standard(node, "ArgMax") or any(map(_finds_peaks, inner))
+
+
 def stages(graph: Graph) -> list[Stage]:
     """In running order. Only the main graph's layers count."""
     depths = _depths(graph)
@@ -52,12 +59,31 @@ def stages(graph: Graph) -> list[Stage]:
     return found
 
 
+def in_other(stage: Stage, graph: Graph) -> dict[str, str]:
+    """`stage.heads` for a rewrite of the model, or nothing if it lacks one."""
+    layers = {g.label(node): node.outputs[0].name for node in graph.nodes if node.op in LAYERS}
+    found = {}
+    for label in stage.heads:
+        # A pass names its copy of a node under the original.
+        names = [label] if label in layers else [n for n in layers if n.startswith(f"{label}/")]
+        if len(names) != 1:
+            return {}
+        found[label] = layers[names[0]]
+    return found
+
+
 def before_selections(graph: Graph) -> list[Node]:
-    """The heads, and the nodes from them to a selection."""
+    """The heads, and the nodes from them to a selection, or to the keypoints of what it selects."""
+    if not any(map(selects, graph.nodes)):
+        return []
     wanted: set[str] = set()
     found = []
     for node in reversed(graph.nodes):
-        if selects(node) or any(tensor.name in wanted for tensor in node.outputs):
+        if (
+            selects(node)
+            or _finds_peaks(node)
+            or any(tensor.name in wanted for tensor in node.outputs)
+        ):
             found.append(node)
             if not _has_weights(node) and not g.is_standard(node, *SHAPE_OPS):
                 wanted.update(tensor.name for tensor in g.reads(node) if tensor.name)

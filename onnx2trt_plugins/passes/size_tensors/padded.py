@@ -181,7 +181,10 @@ class Padding:
     def copy(self, node: Node, inputs: list[Tensor] | None = None, **changes: Any) -> list[Tensor]:
         """The same node on other inputs; by default, on the padded ones."""
         inputs = self.inputs(node) if inputs is None else inputs
-        return self.b.many(node.op, len(node.outputs), *inputs, **{**node.attrs, **changes})
+        outputs = self.b.many(node.op, len(node.outputs), *inputs, **{**node.attrs, **changes})
+        # `--keep-fp32` and `compare` find it by the original's name.
+        self.b.nodes[-1].name = self.b.model.names.fresh(f"{g.label(node)}/padded")
+        return outputs
 
     def capacity(self, tensor: Tensor, axis: int) -> Tensor:
         """The size of an axis, as a 0-D int32."""

@@ -18,6 +18,7 @@ from onnx2trt_plugins.model.multiply_adds import multiply_adds
 from onnx2trt_plugins.passes.options import RewriteOptions
 from onnx2trt_plugins.passes.pipeline import rewrite_model
 from onnx2trt_plugins.passes.precision import blame
+from tests import samples
 from tests.cli.run import run
 from tests.compare.models import write
 
@@ -297,3 +298,10 @@ def test_a_guard_reaches_over_a_product(normalize, tmp_path):
         {normalize} y = MatMul(n, v)"""
     source = model(tmp_path, body, last=[-1], tiny=1e-12, one=1.0, minus_half=-0.5)
     by_graph(source, x=X * np.float32([[0], [1], [1], [1]]))
+
+
+def test_a_pattern_reaches_a_layer_that_runs_on_padded_rows(tmp_path):
+    source, shapes = samples.path("tiny_faster_rcnn"), samples.shapes("tiny_faster_rcnn")
+    last = [node.name for node in onnx.load(source).graph.node if node.op_type == "Gemm"][-1]
+    report = rewrite(source, tmp_path / "b.onnx", fp16=True, keep_fp32=[last], **shapes)
+    assert list(kept(report.findings)) == [f"{last}/padded"]
