@@ -39,10 +39,9 @@ class Plan:
 def make_plan(ctx: Context, padding: Padding, scope: Graph, starts: Callable[[Node], bool]) -> Plan:
     """Pad all that can be, from the size-tensor nodes for which `starts` is true."""
     reasons = _follow_scope(ctx, starts, padding, scope)
-    if padding.required:
-        for tensor in scope.outputs:
-            if tensor.name in padding.at_count:
-                padding.replace(tensor, padding.at_count[tensor.name])
+    for tensor in scope.outputs:
+        if tensor.name in padding.at_count:
+            padding.replace(tensor, padding.at_count[tensor.name])
     # No count describes the rows of several images, so they cannot be trimmed.
     padding.padded = {name: rows for name, rows in padding.padded.items() if not rows.per_image}
     return _read_plan(padding, scope, reasons)

@@ -209,3 +209,13 @@ def test_a_filter_and_its_nms_share_one():
     assert result.size_tensors == result.ops["TrimRows"] == 1
     for x in inputs():
         result.agrees(x=x)
+
+
+def test_an_output_that_only_counts_boxes_needs_no_size_tensor():
+    text = """m (float[1,n,4] boxes, float[1,1,n] scores) => (int64[1] y) {
+        kept = NonMaxSuppression(boxes, scores, ten, half_way, zero) y = Shape<end=1>(kept) }"""
+    result = rewrite(parse(text, **CONSTANTS))
+    assert [node.attrs["padded"] for node in result.nodes if node.domain] == [1]
+    for scores in (normal(1, 1, 9), -np.abs(normal(1, 1, 9))):
+        feeds = {"boxes": normal(1, 9, 4), "scores": scores}
+        assert Session(result.proto).run(feeds) == Session(result.original).run(feeds)
