@@ -28,7 +28,7 @@ from onnx2trt_plugins.model.graph import (
     reads,
     subgraphs,
 )
-from onnx2trt_plugins.model.io.exporter import numpy_dtype
+from onnx2trt_plugins.model.io.exporter import constants, numpy_dtype
 from onnx2trt_plugins.model.io.importer import SMALL, import_function
 from onnx2trt_plugins.model.model import Model
 from onnx2trt_plugins.model.op_classes import GROWING, OPAQUE, SHAPE_OPS
@@ -84,6 +84,7 @@ class Facts:
                 stack.pop()
             elif (node := producer(top)) is None:
                 facts[top.name] = self._leaf(top)
+                stack.pop()
             elif missing := [t for t in reads(node) if t.name not in facts]:
                 stack += missing
             else:
@@ -103,6 +104,8 @@ class Facts:
 
     def _leaf(self, tensor: Tensor) -> Fact:
         if isinstance(tensor, gs.Constant):
+            if isinstance(tensor._values, np.ndarray):
+                return known(tensor._values, Source.CONSTANT)
             dtype = numpy_dtype(tensor.dtype)
             return Fact(
                 dtype, tuple(tensor.shape), Source.CONSTANT, Deferred(lambda: _read(tensor))
@@ -183,7 +186,7 @@ class Facts:
             return self._through_function(node, given)
         if node.domain:
             return self._foreign(node, given)
-        if subgraphs(node):
+        if node.attrs and subgraphs(node):
             return self._through_subgraphs(node, given)
         if node.op in SHAPE_OPS:
             return [self._measure(node, given[0])]
@@ -408,4 +411,7 @@ def _numbers_only(dims: Sequence[Dim | None] | None) -> Dims | None:
 
 @functools.lru_cache(64)
 def _body(function: bytes, opset: int) -> Graph:
-    return import_function(onnx.FunctionProto.FromString(function), opset)
+    body = import_function(onnx.FunctionProto.FromString(function), opset)
+    for constant in constants(body.nodes):
+        constant.values = constant.values  # read once, and not for each call
+    return body

@@ -124,8 +124,9 @@ def _is_output_copy(ctx: Context, node: Node) -> bool:
 
 def _fold(ctx: Context, node: Node) -> bool:
     facts = [ctx.facts[tensor] for tensor in node.outputs]
-    if any(f.source != Source.CONSTANT or f.size > SMALL or f.value is None for f in facts):
-        return False
+    for fact in facts:
+        if fact.source != Source.CONSTANT or fact.size > SMALL or fact.value is None:
+            return False
     for tensor, fact in zip(list(node.outputs), facts, strict=True):
         constant = gs.Constant(ctx.model.names.fresh(tensor.name), np.array(fact.value))
         Editor(ctx, CONSTANT_FOLDING).substitute(tensor, constant)
@@ -173,6 +174,6 @@ def _spelling(attribute: object) -> Hashable:
 
 
 def _key(node: Node) -> Hashable:
-    attributes = tuple((name, _spelling(value)) for name, value in sorted(node.attrs.items()))
-    outputs = tuple(bool(tensor.name) for tensor in node.outputs)
+    attributes = frozenset(zip(node.attrs, map(_spelling, node.attrs.values()), strict=True))
+    outputs = tuple([bool(tensor.name) for tensor in node.outputs])
     return node.op, attributes, tuple(map(_identity, node.inputs)), outputs, g.is_bound(node)

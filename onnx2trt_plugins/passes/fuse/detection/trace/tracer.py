@@ -296,7 +296,10 @@ class Trace(Dependence):
         """The blocks that a vector of ids falls into, each with the positions of its share."""
         if not ids.size:
             return
-        low, high = self._owner(ids.min()), self._owner(ids.max())
+        # Most vectors hold a few rows, where calling NumPy costs more than the work.
+        few = ids.ravel().tolist() if ids.size <= 4 * TRACED_ROWS else None
+        least, most = (min(few), max(few)) if few else (ids.min(), ids.max())
+        low, high = self._owner(least), self._owner(most)
         if low == high:
             yield self._blocks[low], slice(None)
             return
