@@ -18,13 +18,7 @@ from onnx2trt_plugins.ops.base import SHAPE_INPUTS_ATTRIBUTE
 
 def _at_upper_bound(model: Model, shapes: Mapping[str, Shape], values: Profile) -> Facts:
     """Facts where each size tensor has the bound that its plugin declares to TensorRT."""
-
-    def revise(node: Node, inputs: Sequence[Fact | None], inferred: list[Fact]) -> list[Fact]:
-        if (node.domain, node.op) not in model.functions:
-            return inferred
-        return _as_declared(node, [fact for fact in inputs if fact]) or inferred
-
-    facts = Facts(model, shapes, revise)
+    facts = Facts(model, shapes, declare=_as_declared)
     for tensor in model.graph.inputs:
         if tensor.name in values:
             largest = np.array(values[tensor.name].max, numpy_dtype(tensor.dtype))

@@ -47,6 +47,8 @@ _INT64 = np.dtype(np.int64)
 
 Revise = Callable[[Node, Sequence[Fact | None], list[Fact]], list[Fact]]
 """Takes a node, its inputs' facts and its outputs' inferred ones, and gives those to go on with."""
+Declare = Callable[[Node, list[Fact]], list[Fact] | None]
+"""Takes a node of ours and its inputs' facts. If it gives the outputs', the body is not read."""
 
 
 class Facts:
@@ -54,7 +56,7 @@ class Facts:
 
     Without `input_shapes` each fact holds for every input. With them it holds for inputs of those
     shapes (None leaves a dimension open), and values that follow from shapes are known.
-    `assume` and `revise` answer a "what if": all that follows is inferred from what they give.
+    `assume`, `revise` and `declare` answer a "what if": all that follows is inferred from them.
     """
 
     def __init__(
@@ -62,11 +64,12 @@ class Facts:
         model: Model,
         input_shapes: Mapping[str, Sequence[int | None]] | None = None,
         revise: Revise | None = None,
+        declare: Declare = lambda node, inputs: None,
     ) -> None:
         self.model = model
         self.input_shapes = input_shapes or {}
         self.symbols = Symbols()
-        self._revise = revise
+        self._revise, self._declare = revise, declare
         self._facts: dict[str, Fact] = {}
         self._inputs = {tensor.name for tensor in model.graph.inputs}
         self._floor = Source.SHAPE if input_shapes else Source.CONSTANT
@@ -183,7 +186,7 @@ class Facts:
         inputs = self._given(node)
         given = [fact for fact in inputs if fact]
         if (node.domain, node.op) in self.model.functions:
-            return self._through_function(node, given)
+            return self._declare(node, given) or self._through_function(node, given)
         if node.domain:
             return self._foreign(node, given)
         if node.attrs and subgraphs(node):
