@@ -169,7 +169,13 @@ def _cases(arrangement: str) -> Iterator[Case]:
         yield Case(named("detections", arrangement), build, faster(20, "torchvision"), batch)
 
 
-CASES = [case for arrangement in ARRANGEMENTS for case in _cases(arrangement)]
+CASES = [
+    *(case for arrangement in ARRANGEMENTS for case in _cases(arrangement)),
+    # One class fills every slot, which is the most work for a single block.
+    Case(
+        "detections-crowd", partial(detections, 1, 1000, 2, 100, "apart"), faster(20, "torchvision")
+    ),
+]
 
 
 def sweep(rng: np.random.Generator) -> Iterator[Case]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import numpy as np
@@ -25,6 +25,8 @@ MAX_BASE_ANCHORS = 128
 SIZE_TESTS = (*TESTS, "min_not_lt", "min_not_le")
 CLIPS = ("none", "image", "unit")
 FAR_CORNER = (0.0, 0.0, 1.0, 1.0)
+_RANKS = {"planar": (4, 4), "interleaved": (4, 5), "rows": (3, 3), "channels_last": (4, 4)}
+"""Of the scores and the deltas, in each layout."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,11 @@ class Decoding(Op):
     scale, where a clip or filter needs it and there is no `image_size`.
     """
 
-    layout: Annotated[str, Choice("planar", "interleaved", "rows")] = "planar"
+    layout: Annotated[str, Choice(*_RANKS)] = "planar"
     """`planar`: deltas `[N, 4A, H, W]` and scores `[N, A*C, H, W]`. `interleaved`: deltas
-    `[N, A, H, W, 4]`, the same scores. `rows`: deltas `[N, R, 4]` and scores `[N, R, C]`."""
+    `[N, A, H, W, 4]`, the same scores. `rows`: deltas `[N, R, 4]` and scores `[N, R, C]`.
+    `channels_last`: deltas `[N, H, W, 4A]` and scores `[N, H, W, A*C]`, which may differ in
+    type."""
     anchor_order: Annotated[str, Choice("hwa", "ahw")] = "hwa"
     """How a map's anchors are numbered as rows, slowest axis first: `hwa` or `ahw`."""
     base_anchors: tuple[float, ...] = ()
@@ -169,6 +173,14 @@ class Decoding(Op):
     def read(self, b: Builder, inputs: Sequence[Tensor]) -> DecodedRows:
         """Decodes every row."""
         given = self._sort_inputs(b, inputs)
+        if self.layout != "channels_last":
+            return self._read(b, given)
+        for name in ("scores", "deltas"):
+            if name in given:
+                given[name] = [b.Transpose(x, perm=[0, 3, 1, 2]) for x in given[name]]
+        return replace(self, layout="planar")._read(b, given)
+
+    def _read(self, b: Builder, given: dict[str, list[Tensor]]) -> DecodedRows:
         images = dim(b, given["deltas"][0], 0)
         sizes = [self._row_count(b, deltas) for deltas in given["deltas"]]
         groups = b.Div(dim(b, given["deltas"][0], 2), 4) if self.layout == "rows" else b.tensor([1])
@@ -218,11 +230,14 @@ class Decoding(Op):
         names = self.input_names()
         op = type(self).__name__
         require(len(inputs) == len(names), f"this {op} takes the inputs {', '.join(names)}")
-        scores, deltas = {"planar": (4, 4), "interleaved": (4, 5), "rows": (3, 3)}[self.layout]
+        scores, deltas = _RANKS[self.layout]
         ranks = {"scores": [scores], "deltas": [deltas], "anchors": [2, 3], "count": [0, 1]}
         head = b.dtype(inputs[0])
-        require(head in (np.float32, np.float16), f"{op} takes float32 or float16, not {head}")
         types = {"scores": head, "deltas": head, "count": np.dtype(np.int32)}
+        if self.layout == "channels_last":
+            types["deltas"] = b.dtype(inputs[names.index("deltas")])
+        for kind in (head, types["deltas"]):
+            require(kind in (np.float32, np.float16), f"{op} takes float32 or float16, not {kind}")
         given: dict[str, list[Tensor]] = {}
         for name, tensor in zip(names, inputs, strict=True):
             dtype, allowed = types.get(name, np.dtype(np.float32)), ranks.get(name, [2])

@@ -22,7 +22,7 @@ from onnx2trt_plugins.ops._functional import (
     take_boxes,
 )
 from onnx2trt_plugins.ops._nms_base import Candidates, Suppression
-from onnx2trt_plugins.ops.attributes import Choice, Count, Range, Structural, require
+from onnx2trt_plugins.ops.attributes import Choice, Count, Length, Range, Structural, require
 from onnx2trt_plugins.ops.base import Example
 from onnx2trt_plugins.ops.ranking import rank_key
 
@@ -59,6 +59,9 @@ class BoxDetections(Suppression):
     """With `best` and coding `none`: the deltas are `cx, cy, w, h`."""
     classes: Annotated[int, Range(0), Structural()] = 0
     """With `packed`: C, if E extra values follow the scores; 0 if none do."""
+    columns: Annotated[tuple[int, ...], Length(0, 2), Range(1), Structural()] = ()
+    """With one level of `rows`, and not with `best`: one input, `[N, R, W]`, holds this many deltas
+    and then this many scores. Any further values are padding."""
 
     def validate(self) -> None:
         super().validate()
@@ -68,6 +71,12 @@ class BoxDetections(Suppression):
             self.packed or not (self.objectness or self.classes),
             "objectness and classes need packed",
         )
+        if self.columns:
+            require(self.columns[0] % 4 == 0, "columns must give four deltas a box")
+            require(
+                self.layout == "rows" and self.levels == 1 and self.select != "best",
+                "columns needs layout rows, a single level, and select pairs or rows",
+            )
         if self.select != "best":
             require(
                 not (self.packed or self.transposed or self.center_boxes),
@@ -92,7 +101,7 @@ class BoxDetections(Suppression):
 
     def input_names(self) -> list[str]:
         names = super().input_names()
-        if self.packed:
+        if self.packed or self.columns:
             names.remove("deltas")
         return [*names, "count"] if self.count_input else names
 
@@ -103,6 +112,8 @@ class BoxDetections(Suppression):
     def body(self, b: Builder, *inputs: Tensor) -> Sequence[Tensor]:
         if self.select == "best":
             return self._on_best_classes(b, *inputs)
+        if self.columns:
+            return replace(self, columns=()).body(b, *self._unpacked(b, inputs[0]), *inputs[1:])
         rows = self.read(b, inputs)
         first = int(self.background == "first")
         scores = self._foreground(b, activate(b, self.activation, rows.scores))
@@ -116,6 +127,12 @@ class BoxDetections(Suppression):
         scores = take(b, _flat(b, scores), index)
         items = Candidates(boxes, scores, labels, dim(b, rows.scores, 2), None)
         return self._detect(b, items, row, rows.image_info, count)
+
+    def _unpacked(self, b: Builder, head: Tensor) -> tuple[Tensor, Tensor]:
+        """The scores and the deltas."""
+        _require_one_head(b, head)
+        deltas, scores = self.columns
+        return _columns(b, head, deltas, deltas + scores), _columns(b, head, 0, deltas)
 
     def _foreground(self, b: Builder, scores: Tensor) -> Tensor:
         end = -1 if self.background == "last" else INT32_MAX
@@ -131,10 +148,7 @@ class BoxDetections(Suppression):
         return self.suppress(b, replace(items, passed=passed), self.max_detections, carried)
 
     def _on_best_classes(self, b: Builder, head: Tensor, *others: Tensor) -> list[Tensor]:
-        require(
-            b.rank(head) == 3 and b.dtype(head) in (np.float32, np.float16),
-            "the first input of this BoxDetections must be float32 or float16 of rank 3",
-        )
+        _require_one_head(b, head)
         values = b.Transpose(head, perm=[0, 2, 1]) if self.transposed else head
         start = 4 + int(self.objectness) if self.packed else 0
         end = start + self.classes if self.classes else INT32_MAX
@@ -195,6 +209,13 @@ class BoxDetections(Suppression):
             *inputs, own = inputs
             count = b.Min(own, count)
         return [(x, None) for x in replace(self, count_input=True).add(b, *inputs, count)]
+
+
+def _require_one_head(b: Builder, head: Tensor) -> None:
+    require(
+        b.rank(head) == 3 and b.dtype(head) in (np.float32, np.float16),
+        "the first input of this BoxDetections must be float32 or float16 of rank 3",
+    )
 
 
 def _columns(b: Builder, x: Tensor, start: int, end: int) -> Tensor:

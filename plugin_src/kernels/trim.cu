@@ -69,6 +69,7 @@ __device__ void copyRun(const char* input, char* output, int64_t bytes) {
 
 __global__ void __launch_bounds__(kThreads)
     trim(const __grid_constant__ Batch batch, int32_t rows, const int32_t* count, int32_t* size) {
+  waitForPreviousKernel();
   const int32_t kept = min(max(*count, 0), rows);
   if (blockIdx.x + blockIdx.y + threadIdx.x == 0) *size = kept;
   const TrimTensor& tensor = batch.tensors[blockIdx.y];
@@ -98,7 +99,7 @@ void trimRows(const std::vector<TrimTensor>& tensors, int32_t rows, const int32_
       bytes = std::max(bytes, tensor.outer * rows * tensor.sliceBytes);
     }
     const int64_t blocks = std::min<int64_t>(ceilDiv(bytes, kThreads * kChunkBytes), kMaxBlocks);
-    trim<<<dim3(blocks, taken), kThreads, 0, stream>>>(batch, rows, count, size);
+    launchDependent(trim, dim3(blocks, taken), kThreads, 0, stream, batch, rows, count, size);
   }
 }
 

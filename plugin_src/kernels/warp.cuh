@@ -25,6 +25,14 @@ __device__ inline unsigned warpLargest(unsigned value) {
 #endif
 }
 
+__device__ inline uint32_t warpUnion(uint32_t bits) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_or_sync(kAllLanes, bits);
+#else
+  return acrossLanes(bits, 32, [](uint32_t a, uint32_t b) { return a | b; });
+#endif
+}
+
 __device__ inline uint32_t warpSum(uint32_t value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_add_sync(kAllLanes, value);

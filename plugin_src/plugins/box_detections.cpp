@@ -23,6 +23,7 @@ struct BoxDetections : SuppressingOp {
   bool countInput = false;
   bool packed = false, transposed = false, objectness = false, centerBoxes = false;
   int classes = 0;
+  std::vector<int> columns;
 
   BoxDetections() { plainNms.slots = 100; }
 
@@ -39,6 +40,7 @@ struct BoxDetections : SuppressingOp {
     fields.optional("objectness", objectness);
     fields.optional("center_boxes", centerBoxes);
     fields.optional("classes", classes);
+    fields.optional("columns", columns);
   }
 
   void check() const override {
@@ -48,6 +50,13 @@ struct BoxDetections : SuppressingOp {
     backgroundColumn(1);
     requireAtLeast("classes", classes, 0);
     require(packed || !(objectness || classes), "objectness and classes need packed");
+    if (!columns.empty()) {
+      require(columns.size() == 2, "columns must hold 2 values");
+      for (int count : columns) requireAtLeast("columns", count, 1);
+      require(columns[0] % 4 == 0, "columns must give four deltas a box");
+      require(decoding().layout == Layout::kRows && levels == 1 && !takesBest(),
+              "columns needs layout rows, a single level, and select pairs or rows");
+    }
     if (!takesBest()) {
       require(!packed && !transposed && !centerBoxes,
               "packed, transposed and center_boxes need select best");
@@ -86,7 +95,7 @@ struct BoxDetections : SuppressingOp {
   }
 
   void signature(Signature& signature) const override {
-    if (packed) {
+    if (packed || !columns.empty()) {
       signature.input("head", kFloats, 3);
       inputsAfterDeltas(signature);
     } else {
@@ -111,7 +120,8 @@ struct BoxDetections : SuppressingOp {
   }
 
   size_t workspaceSize(const Call& call) const override {
-    Head head = measure(takesBest() ? reduced(call) : call);
+    Head head = measure(takesBest() ? reduced(call) : unpacked(call));
+    head.packedWidth = packedWidth(call);
     head.shared.rowCounts.given = countInput;
     if (takesBest()) return detectBestWorkspaceBytes(head, classShortlisting(), classNms());
     head.background = backgroundColumn(head.classes);
@@ -126,7 +136,10 @@ struct BoxDetections : SuppressingOp {
       return detectBest(rawHead(call), bindCounted(reduced(call)), classShortlisting(), classNms(),
                         out, classes ? call.out[5].as<float>() : nullptr, call.workspace,
                         call.stream);
-    Head head = bindCounted(call);
+    Head head = bindCounted(unpacked(call));
+    head.packedWidth = packedWidth(call);
+    require(columns.empty() || head.packedWidth >= int64_t{columns[0]} + columns[1], "a row has ",
+            head.packedWidth, " values, which are fewer than columns asks for");
     head.background = backgroundColumn(head.classes);
     const int64_t groups = head.deltaGroups, foreground = head.classes - (head.background >= 0);
     require(groups == 1 || groups == head.classes || groups == foreground, "a row has deltas for ",
@@ -138,6 +151,21 @@ struct BoxDetections : SuppressingOp {
     Head head = bind(call);
     if (countInput) head.shared.rowCounts = rowCountsOf(call.in.back(), head.images);
     return head;
+  }
+
+  int64_t packedWidth(const Call& call) const { return columns.empty() ? 0 : call.in[0].dim32(2); }
+
+  // The call with scores and deltas in place of a tensor that holds both.
+  Call unpacked(Call call) const {
+    if (columns.empty()) return call;
+    const Tensor both = call.in[0];
+    const auto part = [&](int64_t first, int64_t count) {
+      char* const data = both.data ? both.as<char>() + first * (both.isHalf() ? 2 : 4) : nullptr;
+      return Tensor{{3, {both.dim(0), both.dim(1), count}}, both.type, data};
+    };
+    call.in[0] = part(0, columns[0]);
+    call.in.insert(call.in.begin(), part(columns[0], columns[1]));
+    return call;
   }
 
   // The call with one score and one box a row in place of the raw head.

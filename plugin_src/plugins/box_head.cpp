@@ -57,7 +57,8 @@ void DecodingOp::check() const {
 
 Decoding DecodingOp::decoding() const {
   Decoding settings = plain;
-  settings.layout = choose<Layout>("layout", layout, {"planar", "interleaved", "rows"});
+  settings.layout =
+      choose<Layout>("layout", layout, {"planar", "interleaved", "rows", "channels_last"});
   settings.anchorOrder = choose<AnchorOrder>("anchor_order", anchorOrder, {"hwa", "ahw"});
   settings.anchorFormat =
       choose<AnchorFormat>("anchor_format", anchorFormat, {"corners", "midpoint", "center_size"});
@@ -83,7 +84,8 @@ void DecodingOp::headInputs(Signature& signature) const {
   const int rank = kind == Layout::kRows ? 3 : 4;
   for (int i = 0; i < firstDeltas() + levels; ++i) {
     const bool isScores = i < firstDeltas();
-    signature.input(isScores ? "scores" : "deltas", i ? sameAs(0) : kFloats,
+    const int leader = !isScores && kind == Layout::kChannelsLast ? firstDeltas() : 0;
+    signature.input(isScores ? "scores" : "deltas", i > leader ? sameAs(leader) : kFloats,
                     !isScores && kind == Layout::kInterleaved ? 5 : rank);
   }
   inputsAfterDeltas(signature);
@@ -99,6 +101,7 @@ Dim DecodingOp::rowCount(const ShapeCall& call) const {
   const Shape& deltas = call.in[firstDeltas()];
   const Layout kind = decoding().layout;
   if (kind == Layout::kRows) return deltas[1];
+  if (kind == Layout::kChannelsLast) return deltas[1] * deltas[2] * (deltas[3] / 4);
   return (kind == Layout::kPlanar ? deltas[1] / 4 : deltas[1]) * deltas[2] * deltas[3];
 }
 
@@ -107,20 +110,23 @@ Head DecodingOp::measure(const Call& call) const {
   head.decoding = decoding();
   head.images = call.in[0].dim32(0);
   head.half = call.in[0].isHalf();
+  head.halfDeltas = call.in[firstDeltas()].isHalf();
   head.levelCount = levels;
   if (hasClasses()) head.classes = 0;
   const Layout kind = head.decoding.layout;
+  const bool last = kind == Layout::kChannelsLast;
+  const int channelAxis = last ? 3 : kind == Layout::kRows ? 2 : 1, heightAxis = last ? 1 : 2;
   for (int i = 0; i < levels; ++i) {
     const Tensor& deltas = call.in[firstDeltas() + i];
     Level& level = head.levels[i];
     toInt(deltas.size(1) / 4, "the number of boxes of a level");
-    level.width = deltas.dim32(kind == Layout::kRows ? 1 : 3);
+    level.width = deltas.dim32(kind == Layout::kRows ? 1 : heightAxis + 1);
     if (kind != Layout::kRows) {
-      level.anchorsPerCell = deltas.dim32(1) / (kind == Layout::kPlanar ? 4 : 1);
-      level.height = deltas.dim32(2);
+      level.anchorsPerCell = deltas.dim32(channelAxis) / (kind == Layout::kInterleaved ? 1 : 4);
+      level.height = deltas.dim32(heightAxis);
     }
     if (!hasClasses()) continue;
-    const int64_t channels = call.in[i].dim32(kind == Layout::kRows ? 2 : 1);
+    const int64_t channels = call.in[i].dim32(channelAxis);
     head.classes = std::max(head.classes, channels / std::max<int64_t>(level.anchorsPerCell, 1));
   }
   const int64_t rows = toInt(head.rows(), "the number of anchors of an image");
@@ -145,6 +151,10 @@ void DecodingOp::bindLevel(const Call& call, Head& head, int number) const {
   if (head.decoding.layout == Layout::kRows) {
     deltas.expect("deltas", {images, level.width, 4 * head.deltaGroups});
     if (hasScores) scores.expect("scores", {images, level.width, head.classes});
+  } else if (head.decoding.layout == Layout::kChannelsLast) {
+    deltas.expect("deltas", {images, -1, -1, 4 * anchors});
+    if (hasScores)
+      scores.expect("scores", {images, level.height, level.width, anchors * head.classes});
   } else {
     if (head.decoding.layout == Layout::kPlanar)
       deltas.expect("deltas", {images, 4 * anchors, -1, -1});

@@ -8,6 +8,8 @@ namespace {
 
 constexpr int kMostAnchorsInTile = 16;  // a warp each; the usual 3, 9 or 15 fit one tile
 constexpr int kUsualAnchors = 32;       // fewer base anchors make the kernel parameters shorter
+constexpr int kRowThreads = 256;
+constexpr int64_t kGridLimit = 65535;  // CUDA's, for the y and z axes
 
 template <bool kUsual>
 using MapDecoder = SizedDecoder<1, kUsual ? kUsualAnchors : kMaxBaseAnchors>;
@@ -42,7 +44,8 @@ __global__ void __launch_bounds__(32 * kMostAnchorsInTile)
   __shared__ Box tileBoxes[kRoom];
   __shared__ float tileScores[kRoom];
   const bool scored = kScored && tiling.scores;
-  const HeadForm form = kUsual ? decoder.form.template asUsual<kHalf>() : decoder.form;
+  const HeadForm form =
+      kUsual ? decoder.form.template asUsual<Layout::kPlanar, kHalf>() : decoder.form;
 
   // Past the map's edge a thread repeats a site, which costs less than a branch.
   Site site = tiling.site(threadIdx.x, threadIdx.y);
@@ -80,17 +83,58 @@ __global__ void __launch_bounds__(32 * kMostAnchorsInTile)
   if (scored) tiling.scores[at] = score;
 }
 
-auto usualKernel(const HeadForm& form, bool scored) {
-  if (form.half) return scored ? decodeTiles<true, true, true> : decodeTiles<true, true, false>;
+// For channels last, where the rows are read in the order in which they are written.
+template <bool kUsual, bool kHalf = false>
+__global__ void __launch_bounds__(kRowThreads)
+    decodeRows(float* boxes, float* scores, size_t firstImage,
+               const __grid_constant__ MapDecoder<kUsual> decoder) {
+  const HeadForm form =
+      kUsual ? decoder.form.template asUsual<Layout::kChannelsLast, kHalf>() : decoder.form;
+  const unsigned row = blockIdx.x * kRowThreads + threadIdx.x;
+  if (row >= decoder.rows) return;
+  const Site site = decoder.site(firstImage + blockIdx.y, row);
+  float deltas[4];
+  decoder.loadDeltas(form, site, 0, deltas);
+  const float score = scores ? decoder.rawScore(form, site, 0) : 0;
+  const ImageInfo info = decoder.imageInfo(site.image);
+  const size_t at = site.image * decoder.rows + row;
+  if (threadIdx.x == 0) prefetch(boxes + 4 * at);
+  const Box box = decodeBox(form, decoder.loadAnchor(form, site), deltas, info);
+  storeBox(boxes, at, box);
+  if (scores) scores[at] = passesSizeTest(form, box, info) ? score : -INFINITY;
+}
+
+bool isUsual(const Head& head) {
+  const HeadForm form{head.decoding, head.half, head.halfDeltas, head.baseAnchors != nullptr};
+  return form.isUsual() && head.levels[0].anchorsPerCell <= kUsualAnchors;
+}
+
+void decodeChannelsLast(const Head& head, float* boxes, float* scores, cudaStream_t stream) {
+  const auto launch = [&](auto kernel, const auto& decoder) {
+    for (int64_t first = 0; first < head.images; first += kGridLimit) {
+      const dim3 grid(ceilDiv(head.rows(), kRowThreads), std::min(head.images - first, kGridLimit));
+      kernel<<<grid, kRowThreads, 0, stream>>>(boxes, scores, first, decoder);
+    }
+  };
+  if (isUsual(head)) {
+    launch(head.half ? decodeRows<true, true> : decodeRows<true, false>, MapDecoder<true>(head));
+  } else {
+    launch(decodeRows<false>, MapDecoder<false>(head));
+  }
+}
+
+auto usualKernel(bool half, bool scored) {
+  if (half) return scored ? decodeTiles<true, true, true> : decodeTiles<true, true, false>;
   return scored ? decodeTiles<true, false, true> : decodeTiles<true, false, false>;
 }
 
 }  // namespace
 
 void decodeAnchors(const Head& head, float* boxes, float* scores, cudaStream_t stream) {
-  constexpr int64_t kGridLimit = 65535;  // CUDA's, for the y and z axes
   const Level& level = head.levels[0];
   if (level.rows() == 0) return;
+  if (head.decoding.layout == Layout::kChannelsLast)
+    return decodeChannelsLast(head, boxes, scores, stream);
   const unsigned cells = level.cells(), anchors = level.anchorsPerCell;
   require(anchors <= kGridLimit * kMostAnchorsInTile, "a cell has ", anchors,
           " anchors; the limit is ", kGridLimit * kMostAnchorsInTile);
@@ -116,11 +160,10 @@ void decodeAnchors(const Head& head, float* boxes, float* scores, cudaStream_t s
       kernel<<<grid, block, 0, stream>>>(tiling, decoder);
     }
   };
-  const MapDecoder<false> general(head);
-  if (general.form.isUsual() && anchors <= kUsualAnchors) {
-    launch(usualKernel(general.form, scores), MapDecoder<true>(head));
+  if (isUsual(head)) {
+    launch(usualKernel(head.half, scores), MapDecoder<true>(head));
   } else {
-    launch(decodeTiles<false>, general);
+    launch(decodeTiles<false>, MapDecoder<false>(head));
   }
 }
 

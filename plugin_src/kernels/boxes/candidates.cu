@@ -114,7 +114,8 @@ bool Shortlist::ranksInputs() const {
       settings_.activation == Activation::kNone || (settings_.rankLogits && !testsScore);
   const bool oneTransposition =
       decoding.anchorOrder == AnchorOrder::kCellFirst || head_.classes == 1;
-  const bool rowsAreContiguous = decoding.layout == Layout::kRows || !head_.shared.rowCounts.given;
+  const bool rowsAreContiguous =
+      decoding.layout == Layout::kRows ? !head_.packedWidth : !head_.shared.rowCounts.given;
   return settings_.perLevel && ranksRaw && oneTransposition && rowsAreContiguous &&
          !settings_.wholeRows && head_.background < 0 &&
          !(settings_.sizeTestFirst && decoding.filtersSize());
@@ -122,9 +123,12 @@ bool Shortlist::ranksInputs() const {
 
 Scores Shortlist::levelInput(const Level& level) const {
   Scores scores = scoresAt(level.scores, floatEncoding(head_.half), entries(level));
-  if (head_.decoding.layout != Layout::kRows &&
-      head_.decoding.anchorOrder == AnchorOrder::kCellFirst)
-    scores.order = TieOrder::byColumns(level.anchorsPerCell * head_.classes, level.cells());
+  const int64_t channels = level.anchorsPerCell * head_.classes;
+  const bool cellFirst = head_.decoding.anchorOrder == AnchorOrder::kCellFirst;
+  if (cellFirst && !head_.decoding.cellsAreWhole())
+    scores.order = TieOrder::byColumns(channels, level.cells());
+  if (!cellFirst && head_.decoding.layout == Layout::kChannelsLast)
+    scores.order = TieOrder::byColumns(level.cells(), channels);
   return scores;
 }
 
@@ -158,8 +162,8 @@ void Shortlist::rankEntries(const Decoder& decoder, cudaStream_t stream) const {
   const size_t rows = head_.images * head_.rows();
   unsigned* const bestOfRows = settings_.wholeRows ? ranks_ : nullptr;
   if (rows > 0 && (rowScales_ || bestOfRows)) {
-    // In a map, it is the rows that lie side by side.
-    const int lanes = head_.decoding.layout != Layout::kRows ? 1 : head_.classes > 32 ? 32 : 4;
+    // In planes, it is the rows that lie side by side.
+    const int lanes = !head_.decoding.cellsAreWhole() ? 1 : head_.classes > 32 ? 32 : 4;
     summarizeRows<<<(rows * lanes - 1) / kRowThreads + 1, kRowThreads, 0, stream>>>(
         rowScales_, bestOfRows, settings_.activation, rows, lanes, decoder);
   }

@@ -1,19 +1,13 @@
 #include "kernels/boxes/class_nms.cuh"
-#include "kernels/boxes/decode.cuh"
-#include "kernels/boxes/grouping.cuh"
-#include "kernels/ranking/group_launch.cuh"
 
 namespace onnx2trt_plugins {
 namespace {
 
-constexpr int kThreads = 512, kMembersEach = 2, kLongestList = kThreads * kMembersEach;
-constexpr int kRankedAtOnce = 8 * 32;
-// Their keys fit the 48 KB of shared memory that need no opt-in.
-constexpr int kMostKept = 23 * kRankedAtOnce;
+using namespace class_lists;
+
 // A list takes a round for each box that it keeps, and every list reads all rows' numbers. Past
 // these, the general NMS is likely to be quicker (heuristic).
 constexpr int kMostSlots = 300, kMostRows = 1 << 17, kMostImages = 1024;
-constexpr int kMostRankingBlocks = 64;  // of an image (heuristic)
 
 struct Job {
   ClassLists lists;
@@ -25,33 +19,13 @@ struct Job {
   SizedDecoder<1, 1> decoder;
 };
 
-// A box's rank: by its score, then by its row. No key is 0.
-__device__ Key64 keyOf(unsigned radixKey, unsigned row) {
-  return KeyFormat<Key64>{32}.key(radixKey, row);
-}
-
-__device__ Key64 warpBest(Key64 key) {
-  const unsigned high = warpLargest(key >> 32);
-  return Key64{high} << 32 | warpLargest(key >> 32 == high ? unsigned(key) : 0);
-}
-
-// The best box of a warp that is alive.
-struct Offer {
-  Box box;
-  Key64 key;
-  int label;
-};
-
-// Counts the boxes that all lists of an image have kept, by their scores. What a list sees of the
-// others depends on timing, but that only decides how much needless work it does. For one warp.
+// The kept boxes of the image, by their scores. For one warp.
 class Tally {
  public:
   __device__ explicit Tally(uint4* bins) : bins_(bins) {}
 
   __device__ void add(Key64 key) {
-    const unsigned radixKey = key >> 32;
-    const float score = radixKey > kInfinityRadixKey ? 1 : __saturatef(valueOf(radixKey));
-    bin_ = min(int(score * kScoreBins), kScoreBins - 1);
+    bin_ = binOf(key);
     if (threadIdx.x == 0) atomicAdd(reinterpret_cast<unsigned*>(bins_) + bin_, 1);
   }
 
@@ -62,9 +36,7 @@ class Tally {
     unsigned sum = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) sum += int(4 * threadIdx.x + i) > bin_ ? counts[i] : 0;
-    asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(seen_.x), "=r"(seen_.y), "=r"(seen_.z), "=r"(seen_.w)
-                 : "l"(bins_ + threadIdx.x));
+    seen_ = latestCounts(bins_ + threadIdx.x);
     return warpSum(sum);
   }
 
@@ -106,23 +78,15 @@ __device__ unsigned collect(ListMemory& memory, const ClassLists& lists, size_t 
   return memory.size;
 }
 
-struct Member {
-  Key64 key = 0;  // 0 once it is decided
-  Key64 keptKey = 0;
-  Box box{}, seen{};
-  int label = 0;
+__device__ Member load(const Job& job, size_t image, unsigned row, Box& box) {
+  const size_t at = image * job.decoder.rows + row;
+  const float score = job.scores[at];
+  const int label = job.nms.grouping == Grouping::kSeparate ? job.labels[at] : 0;
+  box = job.decoder.box({image, 0, row, 0, row}, 0, job.decoder.imageInfo(image));
+  return {keyOf(radixKeyOf(score), row), 0, seenByNms(job.nms, box, 0, 0), label};
+}
 
-  __device__ void load(const Job& job, size_t image, unsigned row) {
-    const size_t at = image * job.decoder.rows + row;
-    const float score = job.scores[at];
-    if (job.nms.grouping == Grouping::kSeparate) label = job.labels[at];
-    box = job.decoder.box({image, 0, row, 0, row}, 0, job.decoder.imageInfo(image));
-    seen = seenByNms(job.nms, box, 0, 0);
-    key = keyOf(radixKeyOf(score), row);
-  }
-};
-
-// Only the first `warps` warps call it.
+// Keeps the best offer of each round. Only the first `warps` warps call it.
 __device__ void suppress(ListMemory& memory, Member (&members)[kMembersEach], unsigned warps,
                          const GroupedNms& nms, Tally tally) {
   const IouTest test(nms.iouThreshold);
@@ -130,22 +94,12 @@ __device__ void suppress(ListMemory& memory, Member (&members)[kMembersEach], un
 #pragma unroll 1
   for (int round = 0; round < nms.slots; ++round) {
     Offer* const offers = memory.offers[round % 2];
-    Key64 own = 0;
-#pragma unroll
-    for (const Member& member : members) own = max(own, member.key);
-    const Key64 ofWarp = warpBest(own);
-    if (lane == 0) offers[threadIdx.x / 32].key = ofWarp;
-#pragma unroll
-    for (const Member& member : members) {
-      if (member.key != ofWarp || !ofWarp) continue;
-      offers[threadIdx.x / 32].box = member.seen;
-      offers[threadIdx.x / 32].label = member.label;
-    }
+    makeOffer(offers[threadIdx.x / 32], members);
     if (threadIdx.x < 32) {
       const bool enough = tally.better() >= unsigned(nms.slots);
       if (lane == 0) memory.enough[round % 2] = enough;
     }
-    asm volatile("bar.sync 1, %0;" ::"r"(32 * warps) : "memory");
+    syncFirstWarps(warps);
     const Key64 offered = lane < warps ? offers[lane].key : 0, best = warpBest(offered);
     if (!best || memory.enough[round % 2]) return;
     if (threadIdx.x < 32) tally.add(best);
@@ -177,17 +131,16 @@ __global__ void __launch_bounds__(kThreads) suppressLists(const __grid_constant_
   const unsigned warps = ceilDiv(size, 32 * kMembersEach);
   if (threadIdx.x >= 32 * warps) return;
   Member members[kMembersEach];
+  Box boxes[kMembersEach];
 #pragma unroll
   for (int i = 0; i < kMembersEach; ++i) {
     const unsigned slot = kMembersEach * threadIdx.x + i;
-    members[i].load(job, image, memory.rows[min(slot, size - 1)]);
+    members[i] = load(job, image, memory.rows[min(slot, size - 1)], boxes[i]);
     if (slot >= size) members[i].key = 0;
   }
   suppress(memory, members, warps, job.nms, Tally(job.lists.keptByScore + image * kScoreBins / 4));
 
-  unsigned count = 0;
-#pragma unroll
-  for (const Member& member : members) count += member.keptKey != 0;
+  const unsigned count = countKept(members);
   if (count == 0) return;
   unsigned slot = atomicAdd(job.lists.keptCounts + image, count);
   if (slot + count > job.kept.capacity) {
@@ -195,74 +148,27 @@ __global__ void __launch_bounds__(kThreads) suppressLists(const __grid_constant_
     return;
   }
 #pragma unroll
-  for (const Member& member : members) {
-    if (!member.keptKey) continue;
+  for (int i = 0; i < kMembersEach; ++i) {
+    if (!members[i].keptKey) continue;
     const size_t at = image * job.kept.capacity + slot++;
-    job.kept.keys[at] = member.keptKey;
-    job.kept.boxes[at] = member.box;
+    job.kept.keys[at] = members[i].keptKey;
+    job.kept.boxes[at] = boxes[i];
   }
 }
 
-// The number of better keys, or one that is at least `limit`. The whole warp calls it.
-__device__ unsigned rankOf(Key64 key, const Key64* keys, unsigned count, unsigned limit) {
-  unsigned rank = 0;
-#pragma unroll 1
-  for (unsigned first = 0; first < count && rank < limit; first += kRankedAtOnce) {
-    unsigned better = 0;
-#pragma unroll
-    for (int i = 0; i < kRankedAtOnce; i += 32) better += keys[first + i + threadIdx.x % 32] > key;
-    rank += warpSum(better);
-  }
-  return rank;
-}
-
-__device__ void store(const Detections& out, size_t at, Box box, float score, int label, int row) {
-  storeBox(out.boxes, at, box);
-  out.scores[at] = score;
-  out.labels[at] = label;
-  out.rows[at] = row;
-}
-
-// Each block holds all of an image's kept keys, and its warps rank a share of them.
 __global__ void __launch_bounds__(kThreads) rankKept(const __grid_constant__ Job job) {
-  __shared__ Key64 keys[kMostKept];
-  const size_t image = blockIdx.y, firstKept = image * job.kept.capacity;
-  const unsigned slots = job.nms.slots;
+  const size_t image = blockIdx.y, first = image * job.kept.capacity;
   triggerDependentLaunch();
   waitForPreviousKernel();
   const unsigned count = job.lists.keptCounts[image];
   if (*job.lists.overflowed) return;
-  const unsigned padded = kRankedAtOnce * ceilDiv(count, kRankedAtOnce);
-#pragma unroll 4
-  for (unsigned at = threadIdx.x; at < padded; at += kThreads)
-    keys[at] = at < count ? job.kept.keys[firstKept + at] : 0;
-  if (blockIdx.x == 0) {
-    if (threadIdx.x == 0) job.out.counts[image] = min(count, slots);
-    if (count + threadIdx.x < slots)
-      store(job.out, image * slots + count + threadIdx.x, {}, 0, 0, 0);
-  }
-  __syncthreads();
-  const KeyFormat<Key64> format{32};
-  const unsigned warps = gridDim.x * kThreads / 32, lane = threadIdx.x % 32;
-  // A lane looks after each of the warp's keys, so that all their loads are in flight together.
-#pragma unroll 1
-  for (unsigned first = threadIdx.x / 32 * gridDim.x + blockIdx.x; first < count;
-       first += 32 * warps) {
-    const unsigned own = min(first + lane * warps, count - 1), row = format.index(keys[own]);
-    const Box box = job.kept.boxes[firstKept + own];
-    const int label = job.labels[image * job.decoder.rows + row];
-    unsigned place = slots;
-#pragma unroll 1
-    for (unsigned i = 0; i < 32 && first + i * warps < count; ++i) {
-      const unsigned rank = rankOf(keys[first + i * warps], keys, count, slots);
-      if (lane == i) place = rank;
-    }
-    if (place < slots)
-      store(job.out, image * slots + place, box, valueOf(format.radixKey(keys[own])), label, row);
-  }
+  writeBest(job.kept.keys + first, count, job.nms.slots, job.out, [&](unsigned place, int row) {
+    return Detection{job.kept.boxes[first + place], job.labels[image * job.decoder.rows + row],
+                     row};
+  });
 }
 
-static_assert(kMostSlots <= kThreads, "rankKept has a thread for each unused slot");
+static_assert(kMostSlots <= kThreads, "writeBest has a thread for each unused slot");
 
 }  // namespace
 
@@ -283,7 +189,7 @@ ClassNms::ClassNms(Workspace& workspace, const Head& head, const Shortlisting& s
             workspace.take<unsigned>(1),
             workspace.take<unsigned>(images),
             workspace.take<uint4>(images * kScoreBins / 4)};
-  const unsigned capacity = std::min<int64_t>(rows, kMostKept);
+  const unsigned capacity = std::min<int64_t>(rows, kStagedKept);
   kept_ = {workspace.take<Key64>(images * capacity), workspace.take<Box>(images * capacity),
            capacity};
 }
@@ -296,9 +202,8 @@ void ClassNms::run(const Head& head, const Detections& out, cudaStream_t stream)
                 nms_,
                 out,
                 SizedDecoder<1, 1>(head)};
-  const int ranking = std::clamp<int>(2 * usableProcessors() / head.images, 1, kMostRankingBlocks);
   launchDependent(suppressLists, dim3(lists_.count, head.images), kThreads, 0, stream, job);
-  launchDependent(rankKept, dim3(ranking, head.images), kThreads, 0, stream, job);
+  launchDependent(rankKept, rankingGrid(head.images), kThreads, 0, stream, job);
 }
 
 }  // namespace onnx2trt_plugins

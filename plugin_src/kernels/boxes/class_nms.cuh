@@ -1,18 +1,16 @@
-// NMS of rows that have one class each, with a block for each class and no sort.
-//
-// A block keeps its best box that is alive, drops those that it suppresses, and repeats until the
-// image has enough better ones. A second kernel ranks what all blocks kept. Where the data has too
-// many candidates for that, they set a flag, and the general NMS does the work.
+// NMS of rows that have one class each, with a block for each class (see class_lists.cuh). Where
+// the data has too many candidates for that, the kernels set a flag, and the general NMS does the
+// work.
 #pragma once
 
 #include "base/workspace.h"
-#include "kernels/boxes/head.h"
+#include "kernels/boxes/class_lists.cuh"
 
 namespace onnx2trt_plugins {
 
 constexpr unsigned kNoList = 255;
 constexpr int kListPadding = 32;
-constexpr int kScoreBins = 4 * 32;  // a warp reads them with one load
+using class_lists::kScoreBins;
 
 // Which block takes each row. Whoever finds the rows' classes fills it.
 struct ClassLists {

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "kernels/boxes/box_maths.cuh"
+#include "kernels/chunks.cuh"
 
 namespace onnx2trt_plugins {
 
@@ -28,25 +29,36 @@ __device__ inline void storeBox(float* boxes, size_t at, Box box) {
 
 // How a head is stored and decoded.
 struct HeadForm : Decoding {
-  bool half;
+  bool half, halfDeltas;
   bool onGrid;  // the anchors come from base anchors
 
   // Most models have these settings.
   bool isUsual() const {
-    return layout == Layout::kPlanar && coding == Coding::kCenterSize && clip != Clip::kUnit &&
-           onGrid && !weighted;
+    return (layout == Layout::kPlanar || layout == Layout::kChannelsLast) &&
+           coding == Coding::kCenterSize && clip != Clip::kUnit && onGrid && !weighted &&
+           half == halfDeltas;
   }
 
   // The same form, if it is usual, but with those settings known to the compiler.
-  template <bool kHalf>
+  template <Layout kLayout, bool kHalf>
   __device__ HeadForm asUsual() const {
     HeadForm form = *this;
-    form.layout = Layout::kPlanar;
+    form.layout = kLayout;
     form.coding = Coding::kCenterSize;
     form.clip = clip == Clip::kNone ? Clip::kNone : Clip::kImage;
-    form.half = kHalf;
+    form.half = form.halfDeltas = kHalf;
     form.onGrid = true;
     form.weighted = false;
+    return form;
+  }
+
+  // Likewise for the rows layout.
+  template <bool kHalf>
+  __device__ HeadForm asRows() const {
+    HeadForm form = *this;
+    form.layout = Layout::kRows;
+    form.half = form.halfDeltas = kHalf;
+    form.onGrid = false;
     return form;
   }
 };
@@ -59,9 +71,11 @@ class SizedDecoder {
       : classes(std::max<int64_t>(head.classes, 1)),
         background(head.background),
         rows(head.rows()),
-        form{head.decoding, head.half, head.baseAnchors != nullptr},
+        form{head.decoding, head.half, head.halfDeltas, head.baseAnchors != nullptr},
         shared_(head.shared),
         deltaGroups_(head.deltaGroups),
+        scorePitch_(head.packedWidth ? head.packedWidth : classes.value),
+        deltaPitch_(head.packedWidth ? head.packedWidth : 4 * head.deltaGroups),
         levelCount_(head.levelCount) {
     const auto divisor = [](int64_t value) {
       return Divisor<uint32_t>(std::max<int64_t>(value, 1));
@@ -97,7 +111,7 @@ class SizedDecoder {
 
   __device__ int levelOf(unsigned row) const {
     int level = 0;
-    while (level + 1 < levelCount_ && row >= levels_[level + 1].firstRow) ++level;
+    while (Levels > 1 && level + 1 < levelCount_ && row >= levels_[level + 1].firstRow) ++level;
     return level;
   }
 
@@ -121,9 +135,9 @@ class SizedDecoder {
   __device__ float rawScore(const HeadForm& form, const Site& site, unsigned label) const {
     const DeviceLevel& level = levels_[site.level];
     const size_t plane = site.image * level.anchorsPerCell.value + site.anchor;
-    const size_t at = form.layout != Layout::kRows
-                          ? (plane * classes.value + label) * level.cells.value + site.cell
-                          : (plane * level.cells.value + site.cell) * classes.value + label;
+    const size_t at = form.cellsAreWhole()
+                          ? storedRow(form, site) * scorePitch_ + label
+                          : (plane * classes.value + label) * level.cells.value + site.cell;
     return loadFloat(level.scores, form.half, at);
   }
 
@@ -149,8 +163,17 @@ class SizedDecoder {
         deltaGroups_ == 1 ? 0 : label - (deltaGroups_ < classes.value && label > background);
     const bool planar = form.layout == Layout::kPlanar;
     const size_t first =
-        planar ? 4 * plane + site.cell : 4 * ((plane + site.cell) * deltaGroups_ + group);
-    loadFour(level.deltas, form.half, first, planar ? cells : 1, deltas);
+        planar ? 4 * plane + site.cell : storedRow(form, site) * deltaPitch_ + 4 * group;
+    loadFour(level.deltas, form.halfDeltas, first, planar ? cells : 1, deltas);
+  }
+
+  // The whole warp starts fetching the deltas of a row that is not planar.
+  __device__ void prefetchDeltas(const HeadForm& form, const Site& site) const {
+    const unsigned size = form.halfDeltas ? 2 : 4;
+    const char* const row = static_cast<const char*>(levels_[site.level].deltas) +
+                            storedRow(form, site) * deltaPitch_ * size;
+    const unsigned at = threadIdx.x % 32 * 64;
+    if (at < 4 * deltaGroups_ * size) prefetch(row + at);
   }
 
   __device__ Box loadAnchor(const HeadForm& form, const Site& site) const {
@@ -184,8 +207,18 @@ class SizedDecoder {
     bool anchorsPerImage;
   };
 
+  // The place of a site among the rows of its level's tensor, which is not planar.
+  __device__ size_t storedRow(const HeadForm& form, const Site& site) const {
+    const DeviceLevel& level = levels_[site.level];
+    const unsigned anchors = level.anchorsPerCell.value, cells = level.cells.value;
+    const unsigned row = form.layout == Layout::kChannelsLast ? site.cell * anchors + site.anchor
+                                                              : site.anchor * cells + site.cell;
+    return site.image * (anchors * cells) + row;
+  }
+
   SharedInputs shared_;
   unsigned deltaGroups_;
+  unsigned scorePitch_, deltaPitch_;  // from one row to the next
   int levelCount_;
   DeviceLevel levels_[Levels] = {};
   Box baseAnchors_[BaseAnchors] = {};

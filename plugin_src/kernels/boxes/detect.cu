@@ -4,6 +4,7 @@
 #include "kernels/boxes/grouping.cuh"
 #include "kernels/boxes/level_nms.cuh"
 #include "kernels/boxes/nms.cuh"
+#include "kernels/boxes/pair_nms.cuh"
 
 namespace onnx2trt_plugins {
 namespace {
@@ -152,7 +153,7 @@ class Detector {
 
   // Whether NMS can rank the score tensor as it is, and needs only the boxes that it reaches.
   bool readsInputs() const {
-    return head_.levelCount == 1 && head_.decoding.layout == Layout::kRows &&
+    return head_.levelCount == 1 && head_.decoding.layout == Layout::kRows && !head_.packedWidth &&
            head_.background < 0 && shortlisting_.activation == Activation::kNone &&
            !shortlisting_.selects() && !head_.decoding.filtersSize() && !measuresStep();
   }
@@ -185,13 +186,16 @@ class Detector {
 
 size_t detectWorkspaceBytes(const Head& head, const Shortlisting& shortlisting,
                             const GroupedNms& nms) {
-  return workspaceBytes<Detector>(head, shortlisting, nms);
+  return std::max(workspaceBytes<Detector>(head, shortlisting, nms),
+                  workspaceBytes<PairNms>(head, shortlisting, nms));
 }
 
 void detect(const Head& head, const Shortlisting& shortlisting, const GroupedNms& nms,
             const Detections& detections, void* memory, cudaStream_t stream) {
   if (head.images == 0) return;
   Workspace workspace(memory);
+  if (PairNms::applies(head, shortlisting, nms))
+    return PairNms(workspace, head, shortlisting, nms).run(detections, stream);
   Detector(workspace, head, shortlisting, nms).run(detections, stream);
 }
 

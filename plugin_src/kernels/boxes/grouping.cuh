@@ -19,6 +19,15 @@ __device__ inline float groupStep(const GroupedNms& nms, const float* largestCoo
   return blockLargest(largest) + 1;
 }
 
+// Whether no box can suppress one of another group. Offsets by a measured step part the groups if
+// no coordinate is negative. They leave a gap of 1, which rounding cannot close while the number of
+// groups times the image's side is under four million.
+inline bool groupsAreApart(const Decoding& decoding, const GroupedNms& nms) {
+  if (nms.grouping == Grouping::kSeparate) return true;
+  return nms.grouping == Grouping::kOffsets && nms.groupStep == 0 && !nms.plusOne &&
+         decoding.clip != Clip::kNone;
+}
+
 __device__ inline Box seenByNms(const GroupedNms& nms, Box box, int group, float step) {
   if (nms.grouping == Grouping::kOffsets) {
     const float offset = __fmul_rn(group, step);

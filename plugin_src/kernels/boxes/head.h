@@ -14,7 +14,7 @@ namespace onnx2trt_plugins {
 constexpr int kMaxLevels = 8;
 constexpr int kMaxBaseAnchors = 128;  // over all levels; they travel as kernel parameters
 
-enum class Layout { kPlanar, kInterleaved, kRows };
+enum class Layout { kPlanar, kInterleaved, kRows, kChannelsLast };
 enum class AnchorOrder { kCellFirst, kAnchorFirst };
 enum class AnchorFormat { kCorners, kMidpoint, kCenterSize };
 enum class Coding { kCenterSize, kDistances, kNone };
@@ -40,6 +40,8 @@ struct Decoding {
   bool anchorPlusOne = false, cornerMinusOne = false, clipMinusOne = false;
   bool scaleMinSize = false, sizePlusOne = false, centerInside = false, testsShorterSide = false;
 
+  // Whether the scores of a cell lie side by side, and not in planes.
+  __host__ __device__ bool cellsAreWhole() const { return layout >= Layout::kRows; }
   bool filtersSize() const { return sizeTest != Test::kNone || centerInside; }
 };
 
@@ -73,7 +75,10 @@ struct Head {
   int64_t classes = 1;
   int64_t deltaGroups = 1;  // 1, classes, or classes without the background
   int64_t background = -1;  // the class that is never a candidate
+  // If scores and deltas share a tensor: the length of its rows.
+  int64_t packedWidth = 0;
   bool half = false;
+  bool halfDeltas = false;  // differs from `half` only with channels last
   int levelCount = 1;
   Level levels[kMaxLevels];
   const float* baseAnchors = nullptr;  // on the host; `anchorsPerCell` boxes for each level

@@ -201,22 +201,16 @@ __global__ void __launch_bounds__(kMaxThreads)
   level.merge(image);
 }
 
-// Offsets by a measured step part the levels if no coordinate is negative. They leave a gap of 1,
-// which rounding cannot close in an image of under a million pixels a side.
-bool levelsAreApart(const Head& head, const GroupedNms& nms) {
-  if (head.levelCount == 1 || nms.grouping == Grouping::kSeparate) return true;
-  return nms.grouping == Grouping::kOffsets && nms.groupStep == 0 && !nms.plusOne &&
-         head.decoding.clip != Clip::kNone;
-}
-
 }  // namespace
 
 LevelNms::LevelNms(Workspace& workspace, const Head& head, const Shortlisting& shortlisting,
                    const GroupedNms& nms)
     : head_(head),
       nms_(nms),
-      applies_(nms.groupsAreLevels && levelsAreApart(head, nms) && !shortlisting.merged &&
-               shortlisting.perLevel > 0 && shortlisting.perLevel <= kMaxThreads) {
+      applies_(nms.groupsAreLevels &&
+               (head.levelCount == 1 || groupsAreApart(head.decoding, nms)) &&
+               !shortlisting.merged && shortlisting.perLevel > 0 &&
+               shortlisting.perLevel <= kMaxThreads) {
   if (!applies_) return;
   const int64_t lists = statesFor(head.images * head.levelCount);
   const unsigned tile = 32 * wordsFor(shortlisting.perLevel);

@@ -65,6 +65,7 @@ def inputs_for(
         shapes = {
             "planar": ((per_cell * classes, h, w), (4 * per_cell, h, w)),
             "interleaved": ((per_cell * classes, h, w), (per_cell, h, w, 4)),
+            "channels_last": ((h, w, per_cell * classes), (h, w, 4 * per_cell)),
             "rows": ((rows, classes), (rows, 4 * groups)),
         }[op.layout]
         score = scores_of(rng, (images, *shapes[0]), kind)
@@ -96,7 +97,7 @@ def inputs_for(
 
 
 def random_decoding(rng, levels, *, layout=None):
-    layout = layout or pick(rng, "planar", "planar", "interleaved", "rows")
+    layout = layout or pick(rng, "planar", "channels_last", "interleaved", "rows")
     coding = pick(rng, "center_size", "center_size", "center_size", "distances")
     if layout == "rows" and rng.random() < 0.25:
         coding = "none"
@@ -202,6 +203,20 @@ def box_detections(rng, scale):
     groups = pick(rng, 1, classes, classes - (op.background != "none")) if rows else 1
     maps = random_maps(rng, levels, scale / 2)
     return op, inputs_for(op, rng, maps, classes=classes, groups=groups, **random_data(rng))
+
+
+def in_one_tensor(op, inputs, padding):
+    """The same BoxDetections case with `columns`. The padding holds NaN."""
+    scores, deltas, *others = inputs
+    unused = np.full((*scores.shape[:2], padding), np.nan, scores.dtype)
+    packed = replace(op, columns=(deltas.shape[2], scores.shape[2]))
+    return packed, [np.concatenate([deltas, scores, unused], 2), *others]
+
+
+def one_list_case(seed, scale=1):
+    """A random BoxDetections case of one level of rows."""
+    cases = (random_case("BoxDetections", 100 * seed + i, scale) for i in range(100))
+    return next((op, inputs) for op, inputs in cases if op.layout == "rows" and op.levels == 1)
 
 
 def box_nms(rng, scale):

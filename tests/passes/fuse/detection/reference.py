@@ -164,7 +164,9 @@ def read_rows(op, inputs):
 def level_cells(op, scores, deltas):
     if op.layout == "rows":
         return [(None if scores is None else scores[r], d, None) for r, d in enumerate(deltas)]
-    if op.layout == "planar":
+    if op.layout == "channels_last":
+        scores, deltas = (None if x is None else x.transpose(2, 0, 1) for x in (scores, deltas))
+    if op.layout != "interleaved":
         deltas = deltas.reshape(len(deltas) // 4, 4, *deltas.shape[1:]).transpose(0, 2, 3, 1)
     places = list(np.ndindex(deltas.shape[:3]))
     if op.anchor_order == "hwa":

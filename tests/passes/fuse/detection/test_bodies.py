@@ -18,7 +18,9 @@ from tests.passes.fuse.detection.cases import (
     assert_same,
     empty_cases,
     f32,
+    in_one_tensor,
     nan_passing_case,
+    one_list_case,
     random_case,
 )
 from tests.passes.fuse.detection.reference import expected
@@ -42,6 +44,13 @@ def test_random_attributes(name, seed):
 def test_filters_that_pass_nan(name, seed):
     op, inputs = nan_passing_case(name, seed, ("not_lt", "not_le")[seed % 2])
     assert_same(op, run_body(model_of(op, inputs), inputs), expected(op, inputs))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_scores_beside_deltas(seed):
+    op, inputs = one_list_case(seed)
+    packed, joined = in_one_tensor(op, inputs, padding=seed % 3)
+    assert_same(op, run_body(model_of(packed, joined), joined), expected(op, inputs))
 
 
 @pytest.mark.parametrize("name", EMPTY)
