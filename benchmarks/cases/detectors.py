@@ -96,7 +96,9 @@ class Torchvision:
             run, check = partial(self.detector.transform.batch_images, [x[0]]), same_image
             self.batch = run()
         elif isinstance(op, ops.RegionProposals):
-            run, check = partial(self._proposals, x[:5], x[5:10]), same_boxes
+            channel_axis = 3 if op.layout == "channels_last" else 1
+            heads = [head.movedim(channel_axis, 1).contiguous() for head in x[:10]]
+            run, check = partial(self._proposals, heads[:5], heads[5:]), same_boxes
         elif isinstance(op, ops.PyramidRoiAlign):
             self.rois = x[0][: int(x[-1])] if op.counted else x[0]
             channel_axis = 1 if op.channels_last == "none" else 3
@@ -104,8 +106,8 @@ class Torchvision:
             check = close_to_pixels if op.channels_last == "both" else close_to_rows
             run = partial(self.poolers.pop(0), maps, [self.rois], [SIZE])
         elif isinstance(op, ops.BoxDetections):
-            scores, deltas = (head[0, : len(self.rois)] for head in x[:2])
-            logits = scores if op.activation == "softmax" else scores.log()
+            used = x[0][0, : len(self.rois), : sum(op.columns)]
+            deltas, logits = (part.contiguous() for part in used.split(list(op.columns), 1))
             finish = self.detector.roi_heads.postprocess_detections
             run, check = partial(finish, logits, deltas, [self.rois], [SIZE]), same_boxes
         else:

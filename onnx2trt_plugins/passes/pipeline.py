@@ -23,6 +23,8 @@ from onnx2trt_plugins.passes.manager import (
 )
 from onnx2trt_plugins.passes.options import Finding, RewriteOptions
 
+_BOX_STAGES = ("RegionProposals", "BoxDetections")
+
 
 def _has_plugins(ctx: Context) -> bool:
     return any(ctx.plugins())
@@ -155,6 +157,9 @@ PASSES: list[Step] = [
     KeepsFacts(Pass("precision.fp16", option="fp16")),
     KeepsFacts(Pass("precision.int8.quantize", option="int8")),
     KeepsFacts(Pass("layout.half_pads", "DynamicPad")),
+    KeepsFacts(Pass("layout.channels_last:heads", *_BOX_STAGES, "AnchorDecode", "TopKDecode")),
+    KeepsFacts(Pass("layout.row_heads", "BoxDetections")),
+    KeepsFacts(Pass("layout.counts", *_BOX_STAGES)),
     KeepsFacts(Pass("legalize.own_workspace", when=_has_plugins)),
     KeepsFacts(Pass("legalize.shape_checks:add")),
 ]

@@ -22,6 +22,7 @@ _SETTINGS = {
     "post_n": (7, 30),
     "dynamic": (False, True),
     "guard": (False, True),
+    "layers": (False, True),
 }
 
 

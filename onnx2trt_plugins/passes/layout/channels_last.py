@@ -7,19 +7,26 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.model.query import value_readers, walk
 from onnx2trt_plugins.ops import op_of
+from onnx2trt_plugins.ops._decode_base import Decoding
 from onnx2trt_plugins.ops.base import Op
 from onnx2trt_plugins.ops.pad import DynamicPad
 from onnx2trt_plugins.ops.roi_align import PyramidRoiAlign
 from onnx2trt_plugins.passes.context import Context
 from onnx2trt_plugins.passes.edit import Edit
 from onnx2trt_plugins.passes.evidence import Equivalence
+from onnx2trt_plugins.passes.layout.swap import swap
 
 PAD_LAST = Equivalence("Padding height and width commutes with moving the channels last.")
 ROI_ALIGN_LAST = Equivalence("`channels_last` only transposes PyramidRoiAlign's maps and result.")
+HEADS_LAST = Equivalence(
+    "The layout `channels_last` is `planar` with the heads transposed, and widens them."
+)
 
 _TO_LAST, _TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 _CONVS = ("Conv", "ConvTranspose")
@@ -39,6 +46,33 @@ def apply(ctx: Context) -> None:
             _pad(ctx, node, op)
         elif isinstance(op, PyramidRoiAlign) and op.channels_last == "none":
             _roi_align(ctx, node, op)
+
+
+def heads(ctx: Context) -> None:
+    """After `--fp16`, which would leave a Transpose between a layer and a box stage in fp32.
+
+    The deltas decide. Scores that come from no Conv come from a kernel that can write any order.
+    """
+    for node in ctx.plugins():
+        op = op_of(node)
+        if not isinstance(op, Decoding) or op.layout != "planar":
+            continue
+        maps, levels = [node.inputs[index] for index in op.fp16_inputs()], op.level_count
+        if all(_comes_from_conv(ctx, deltas) for deltas in maps[-levels:]):
+            edit = Edit(ctx, node.op, node, ctx.scope(node))
+            narrow = [
+                *_before_widening(ctx, maps[:-levels]),
+                *_before_widening(ctx, maps[-levels:]),
+            ]
+            inputs = [edit.Transpose(x, perm=_TO_LAST) for x in narrow] + node.inputs[len(maps) :]
+            swap(edit, node, replace(op, layout="channels_last"), inputs, HEADS_LAST)
+
+
+def _before_widening(ctx: Context, tensors: list[Tensor]) -> list[Tensor]:
+    """In half precision, if all of them are cast from it."""
+    sources = [node.inputs[0] for node in map(g.producer, tensors) if g.is_standard(node, "Cast")]
+    halves = [source for source in sources if ctx.facts[source].dtype == np.float16]
+    return halves if len(halves) == len(tensors) else tensors
 
 
 def _pad(ctx: Context, node: Node, op: DynamicPad) -> None:

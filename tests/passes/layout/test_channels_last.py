@@ -1,8 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.passes.layout import channels_last
 from tests.passes.evidence import property_of
+from tests.passes.fuse.detection import detection_graphs, proposal_graphs
 from tests.passes.graphs import normal, parse, rewrite
 
 IMAGE = "m (float[n,3,h,w] x) => (float[?,?,?,?] y)"
@@ -51,3 +55,41 @@ def test_roi_align_reads_maps_as_convs_leave_them(head, layout):
 def test_maps_that_are_inputs_stay_as_they_are():
     result = pooled("Neg(x)", "y = Flatten(r)")
     assert (result.ops["PyramidRoiAlign"], result.ops["Transpose"]) == (1, 0)
+
+
+PROPOSALS = proposal_graphs.STYLES["torchvision"]
+PROFILES = proposal_graphs.profiles(PROPOSALS)
+STAGES = {
+    "RegionProposals": (proposal_graphs, PROPOSALS),
+    "TopKDecode": (proposal_graphs, proposal_graphs.Style(last="top", size_test="")),
+    "AnchorDecode": (proposal_graphs, proposal_graphs.Style(last="decode")),
+    "BoxDetections": (detection_graphs, detection_graphs.HEADS["retinanet"]),
+}
+
+
+@pytest.mark.parametrize("op", STAGES)
+@property_of(channels_last.HEADS_LAST)
+def test_box_stages_read_heads_as_convs_leave_them(op):
+    graphs, style = STAGES[op]
+    result = rewrite(graphs.build(replace(style, layers=True)), profiles=graphs.profiles(style))
+    assert result.only(op).attrs["layout"] == "channels_last"
+    for seed in range(4):
+        result.agrees(1e-4, **graphs.feeds(style, seed))
+
+
+def test_heads_that_are_inputs_stay_as_they_are():
+    result = rewrite(proposal_graphs.build(PROPOSALS), profiles=PROFILES)
+    assert result.only("RegionProposals").attrs["layout"] == "planar"
+
+
+@pytest.mark.parametrize(("sigmoid", "scores"), [("after", "Conv"), ("before", "Sigmoid")])
+@property_of(channels_last.HEADS_LAST)
+def test_half_precision_heads_are_not_widened(sigmoid, scores):
+    style = replace(PROPOSALS, layers=True, sigmoid=sigmoid)
+    result = rewrite(proposal_graphs.build(style), profiles=PROFILES, fp16=True)
+    heads = result.only("RegionProposals").inputs[:4]
+    sources = [g.producer(g.producer(x).inputs[0]).op for x in heads]
+    assert sources == [scores, scores, "Conv", "Conv"]
+    for seed in range(2):
+        feeds = proposal_graphs.feeds(style, seed).items()
+        result.agrees(1e-4, **{name: np.round(x * 256) / 256 for name, x in feeds})

@@ -49,6 +49,8 @@ class Style:
     """The last step: `decode`, `top` or `nms`."""
     chain: int = 0
     """The number of pairs of moves that the heads go through."""
+    layers: bool = False
+    """The heads go through Convs or Gemms that keep their values."""
     change: str = ""
     amount: float = 0.5
     pick: int = 0
@@ -125,12 +127,26 @@ class Writer:
 
     def model(self):
         b = self.b
+        if self.s.layers:
+            self.add_layers()
         for tensor in self.stage() + self.extra:
             output, fact = b.Identity(tensor), b.facts[tensor]
             output.dtype, output.shape = fact.dtype, [None] * fact.rank
             self.graph.outputs.append(output)
         self.graph.nodes = b.nodes
         return b.model.to_proto()
+
+    def add_layers(self):
+        b = self.b
+        heads = {name: x for name, x in self.inputs.items() if name[-1].isdigit()}
+        for name, x in heads.items():
+            if len(x.shape) == 4:
+                self.inputs[name] = b.Conv(x, np.eye(x.shape[1], dtype=np.float32)[..., None, None])
+        if all(len(x.shape) == 2 for x in heads.values()):
+            features, columns = b.Concat(*heads.values(), axis=1), heads["scores0"].shape[1]
+            eye = np.eye(columns + heads["deltas0"].shape[1], dtype=np.float32)
+            for name, weights in zip(heads, np.split(eye, [columns]), strict=True):
+                self.inputs[name] = b.Gemm(features, weights, transB=1)
 
     def changed(self, name, index=None, of=4):
         return self.s.change == name and index in (None, self.s.pick % of)
