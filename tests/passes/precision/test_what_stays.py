@@ -13,11 +13,12 @@ from onnx.reference import ReferenceEvaluator
 from onnx2trt_plugins import compare, convert, rewrite
 from onnx2trt_plugins.compare import feeds
 from onnx2trt_plugins.model.analysis.inference import Facts
+from onnx2trt_plugins.model.emulation import Narrowed
 from onnx2trt_plugins.model.io import onnx_file
 from onnx2trt_plugins.model.multiply_adds import multiply_adds
 from onnx2trt_plugins.passes.options import RewriteOptions
 from onnx2trt_plugins.passes.pipeline import rewrite_model
-from onnx2trt_plugins.passes.precision import blame
+from onnx2trt_plugins.passes.precision import blame, calibrate
 from tests import samples
 from tests.cli.run import run
 from tests.compare.models import write
@@ -305,3 +306,17 @@ def test_a_pattern_reaches_a_layer_that_runs_on_padded_rows(tmp_path):
     last = [node.name for node in onnx.load(source).graph.node if node.op_type == "Gemm"][-1]
     report = rewrite(source, tmp_path / "b.onnx", fp16=True, keep_fp32=[last], **shapes)
     assert list(kept(report.findings)) == [f"{last}/padded"]
+
+
+def test_a_dear_layer_does_not_stay_with_the_cheap_nodes_around_it(monkeypatch):
+    members = [Narrowed(place, [0], [0]) for place in range(400)]
+    monkeypatch.setattr(calibrate, "multiply_adds", lambda place, _: 1000 * (place % 8 == 0))
+
+    def with_only(items):
+        return float(np.linalg.norm([0.15 if one.node % 8 else 0.01 for one in items]))
+
+    def without(items):
+        return with_only([one for one in members if one not in items])
+
+    found = calibrate._culprits(members, None, without(()), with_only, without)
+    assert without(found) <= 1 and all(one.node % 8 for one in found)
