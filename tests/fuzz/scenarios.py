@@ -14,6 +14,8 @@ from tests.fuzz.writer import BOOL, END, FLOAT, INT, Value
 from tests.passes.add_nms import heads
 from tests.passes.fuse.detection import detection_graphs, proposal_graphs
 from tests.passes.fuse.roi import cases, test_loops, test_poolers
+from tests.passes.layout import test_counts, test_row_heads
+from tests.passes.layout.graphs import model_of
 
 _LARGE = {"n": (100, 150, 200)}
 _SETTINGS = {
@@ -44,6 +46,21 @@ def proposals(w):
 @scenario(0.002)
 def detections(w):
     return _stage(w, detection_graphs, w.choice(*detection_graphs.HEADS.values()))
+
+
+@scenario(0.001)
+def clamped_count(w):
+    change = {"least": w.choice(0, 0, 1), "rows": w.choice(None, None, 5)}
+    stage = w.choice(*test_counts.STAGES)
+    return Program(*test_counts.model_and_feeds(stage, w.choice(1, 2), **change), {})
+
+
+@scenario(0.001)
+def centres_of_proposals(w):
+    order, factor = w.choice((0, 1, 2, 3), (0, 1, 2, 3), (1, 0, 3, 2)), w.choice(0.5, 0.5, 0.25)
+    write = test_row_heads.from_centres(order, factor, w.choice(0, 0, 2), w.chance(0.5))
+    feeds = [test_row_heads.feeds(w.rng.randrange(10**6)) for _ in range(3)]
+    return Program(model_of(write, **feeds[0]), feeds, {})
 
 
 @scenario(0.002)

@@ -15,7 +15,7 @@ POOLER = PyramidRoiAlign(output_height=2, output_width=2, spatial_scales=(0.1,),
 STAGES = [RegionProposals(**BOXES, post_n=SLOTS), BoxDetections(**BOXES, max_detections=SLOTS)]
 
 
-def two_stages(stage, images=1, least=0, rows=None):
+def model_and_feeds(stage, images=1, least=0, rows=None):
     """The first stage keeps no boxes, a few, or as many as it has slots."""
 
     def write(b, scores, boxes, maps):
@@ -31,9 +31,15 @@ def two_stages(stage, images=1, least=0, rows=None):
 
     boxes = boxes_of(np.random.default_rng(0), (images, 90))
     feeds = {"scores": normal(images, 90, 1), "boxes": boxes, "maps": normal(1, 2, 9, 9)}
-    result = rewrite(model_of(write, **feeds))
-    for shift in (-9, -1.8, 9):
-        result.agrees(**{**feeds, "scores": feeds["scores"] + np.float32(shift)})
+    shifted = [feeds | {"scores": feeds["scores"] + np.float32(shift)} for shift in (-9, -1.8, 9)]
+    return model_of(write, **feeds), shifted
+
+
+def two_stages(*args, **change):
+    model, all_feeds = model_and_feeds(*args, **change)
+    result = rewrite(model)
+    for feeds in all_feeds:
+        result.agrees(**feeds)
     return result
 
 

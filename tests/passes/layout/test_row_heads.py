@@ -91,7 +91,7 @@ def test_a_whole_second_stage():
         result.agrees(1e-4, **detection_graphs.feeds(head, seed))
 
 
-def anchor_format(order=(0, 1, 2, 3), factor=0.5, start=0, commuted=False):
+def from_centres(order=(0, 1, 2, 3), factor=0.5, start=0, commuted=False):
     def write(b, x, rois):
         corners = [b.Gather(rois, column, axis=1) for column in order]
         sizes = [b.Sub(corners[axis + 2], corners[axis]) for axis in (0, 1)]
@@ -103,7 +103,11 @@ def anchor_format(order=(0, 1, 2, 3), factor=0.5, start=0, commuted=False):
         op = replace(OP, anchor_format="center_size", anchor_plus_one=True)
         return op.add(b, *heads, anchors)
 
-    return rewritten(write).only("BoxDetections").attrs["anchor_format"]
+    return write
+
+
+def anchor_format(**change):
+    return rewritten(from_centres(**change)).only("BoxDetections").attrs["anchor_format"]
 
 
 @pytest.mark.parametrize("commuted", [False, True])
