@@ -90,3 +90,51 @@ def test_a_crowded_class(step, order, select):
     boxes = place[:, None] * f32([step, 0, step, 0]) + f32([0, 0, 9, 9])
     op = BoxDetections(layout="rows", coding="none", nms_groups="separate", select=select)
     assert_agrees(op, [scores[None], boxes[None]])
+
+
+@pytest.mark.parametrize("slots", [1, 2, 127, 128, 129])
+@pytest.mark.parametrize("groups", ["offsets", "ordered_offsets", "separate"])
+@pytest.mark.parametrize(("low", "high"), [(0, 129), (-300, 0), (120, 400), (63, 66)])
+def test_scores_on_the_edges_of_the_bins_that_stop_a_class(low, high, groups, slots):
+    """There are 128 bins from 0 to 1, and classes tie at the last slot."""
+    op = BoxDetections(layout="rows", clip="image", nms_groups=groups, max_detections=slots)
+    rng = np.random.default_rng(0)
+    scores, *others = inputs_for(op, rng, [(100, 1)], classes=9)
+    check(op, [(rng.integers(low, high, scores.shape) / 128).astype(f32), *others])
+
+
+@pytest.mark.parametrize("counts", [(0, 0), (0, 300), (-1, 1), (17, 999)])
+def test_rows_past_the_count_hold_nan(counts):
+    op = replace(FAST_RCNN, count_input=True)
+    *inputs, _ = inputs_for(op, np.random.default_rng(0), [(100, 1)], classes=5, groups=5)
+    for image, count in enumerate(counts):
+        inputs[0][image, max(count, 0) :] = inputs[1][image, max(count, 0) :] = np.nan
+    found = check(op, [*inputs, np.int32(counts)])[-1]
+    assert (found > 0).tolist() == [count > 0 for count in counts]
+
+
+@pytest.mark.parametrize("classes", [5, 100])
+def test_the_softmax_takes_huge_and_masked_logits(classes):
+    scores, *others = inputs_for(FAST_RCNN, np.random.default_rng(0), [(20, 1)], classes=classes)
+    scores[:, ::2] *= 1e6
+    scores[..., 2] = -np.inf
+    assert check(FAST_RCNN, [scores, *others])[-1].all()
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("images", [300, 1024, 1025])
+def test_many_images(images):
+    op = replace(FAST_RCNN, max_detections=5)
+    check(op, inputs_for(op, np.random.default_rng(0), [(2, 1)], images=images, classes=3))
+
+
+@pytest.mark.parametrize("most_rows", [1024, 1025, 5000])
+def test_the_workspace_of_a_larger_head_serves(most_rows):
+    """The larger head may take the other kernels."""
+    rng = np.random.default_rng(0)
+    small, large = (
+        inputs_for(FAST_RCNN, rng, [(rows, 1)], per_cell=1, classes=9) for rows in (1000, most_rows)
+    )
+    for inputs in (small, large):
+        inputs[2:] = inputs[2].reshape(-1, *inputs[2].shape[-2:])[:1], f32([[8000, 8000]])
+    assert_same(FAST_RCNN, *run_both(FAST_RCNN, small, largest=large))

@@ -67,6 +67,25 @@ def test_a_sum_has_the_bits_of_one_in_order(targets, rows):
     check(ScatterReduce(), inputs)
 
 
+@pytest.mark.parametrize("targets", [255, 256, 2048])
+@pytest.mark.parametrize("rows", [2047, 4096, 4097, 16_384, 16_385, 65_535, 65_537])
+def test_runs_of_2048_updates_merge_in_order_without_those_out_of_range(rows, targets):
+    rng = np.random.default_rng(0)
+    data, updates = values(rng, (targets, 2)), values(rng, (rows, 2))
+    indices = rng.integers(-targets - 9, targets + 9, rows)
+    indices[-1], indices[2048:4000] = targets - 1, targets
+    valid, expected = (indices >= -targets) & (indices < targets), data.copy()
+    np.add.at(expected, indices[valid], updates[valid])
+    assert_same_bits(run(ScatterReduce(), [data, indices, updates]), expected)
+
+
+@pytest.mark.parametrize("count", [0, 2047, 2049, 9000])
+def test_a_count_leaves_out_whole_runs_of_updates(count):
+    rng = np.random.default_rng(0)
+    inputs = [values(rng, (64, 4)), rng.integers(64, size=9000), values(rng, (9000, 4))]
+    check(ScatterReduce(count_input=True), [*inputs, np.array(count, np.int32)])
+
+
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int32, np.int64])
 @pytest.mark.parametrize(("rows", "width"), [(513, 3), (4096, 8), (20_000, 8), (600_001, 1)])
