@@ -18,6 +18,7 @@ from onnx2trt_plugins.compare import feeds
 from onnx2trt_plugins.model.emulation import Emulator
 from onnx2trt_plugins.model.io import onnx_file
 from onnx2trt_plugins.passes.precision import blame
+from onnx2trt_plugins.passes.precision.int8 import search
 from onnx2trt_plugins.passes.precision.int8.scales import Quantizer, quantized_weights
 from onnx2trt_plugins.passes.precision.int8.sites import Site
 from tests.cli.run import run
@@ -172,6 +173,12 @@ def test_the_layer_that_hurts_goes_back_to_float(fp16, tmp_path):
     assert kept(report)["second"] == reason
     assert set(dequantized(graph)) == {"first", "third"}
     assert report.multiply_adds["int8"] >= 0.9
+
+
+def test_layers_that_share_a_trial_do_not_share_the_blame(tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "_MOST_GROUPS", 1)
+    _, graph = quantize(fragile(tmp_path))
+    assert set(dequantized(graph)) == {"first", "third"}
 
 
 def test_a_dear_layer_is_not_given_up_for_many_cheap_ones(tmp_path):
