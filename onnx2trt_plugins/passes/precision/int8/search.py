@@ -49,8 +49,10 @@ def choose(
     trials: Trials, sites: Sequence[Site], plain: Plan, smoothed: Plan
 ) -> tuple[Plan, list[Site]]:
     """The sites that may stay int8. Smoothing adds nodes, so it is used only where needed."""
+    if not any(site.is_layer for site in sites):
+        return plain, []
     for plan in (plain, smoothed):
-        if not sites or trials.worst(plan, sites, _TARGET) <= _TARGET:
+        if trials.worst(plan, sites, _TARGET) <= _TARGET:
             return plan, list(sites)
     return smoothed, _Search(trials, sites, smoothed).passing()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,7 +96,7 @@ class Trials:
                 error = math.inf
             yield known, error
 
-    def _cases(self, skipped: Iterable[int] = ()) -> Iterator[Known]:
+    def _cases(self, skipped: Container[int] = ()) -> Iterator[Known]:
         for number, case in enumerate(self._data.cases()):
             if number in skipped:
                 continue
