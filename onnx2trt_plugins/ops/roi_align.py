@@ -30,7 +30,8 @@ class PyramidRoiAlign(Op):
     with `batched`, each box's image `[K]` as int32 or int64; with `counted`, the number of boxes
     in use as a one-element int32.
     Output: `[K,C,output_height,output_width]`, in box order and of the maps' type. Boxes that are
-    not in use, not finite, smaller than every level or in no image give zeros.
+    not in use, not finite, smaller than every level or in no image give zeros. A bin near a
+    pixel that is not finite may differ from ONNX Runtime, which gives NaN even for a weight of 0.
     """
 
     spatial_scales: tuple[float, ...]
