@@ -212,8 +212,11 @@ def _is_from_unsigned(ctx: Context, tensor: Tensor) -> bool:
     lies in its row, which a Pad shifts, and its own padding raises -inf to the lowest number.
     """
     node = g.producer(skip_back(tensor, {*REARRANGING, "MaxPool"}))
-    dtype = ctx.facts[node.inputs[0]].dtype if g.is_standard(node, "Cast") else None
-    return dtype is not None and dtype.kind in "bu"
+    if not g.is_standard(node, "Cast"):
+        return False
+    source, result = (ctx.facts[t].dtype for t in (node.inputs[0], node.outputs[0]))
+    wraps = result == np.int8 and source != np.bool_
+    return source is not None and source.kind in "bu" and not wraps
 
 
 def _is_dilated(node: Node) -> bool:

@@ -183,6 +183,13 @@ def test_what_a_pool_would_change_stays_a_plugin(case):
     agrees_throughout(result)
 
 
+def test_integers_that_wrap_to_negative_numbers_keep_their_fill():
+    text = """m (uint16[1,1,4,4] x) => (int8[?,?,?,?] y) {
+        r = Cast<to=3>(x) t = Pad(r, p) y = MaxPool<kernel_shape=[3,3]>(t) }"""
+    (y,) = rewrite(parse(text, p=BORDER)).agrees(x=np.full((1, 1, 4, 4), 200, np.uint16))
+    assert (y.min(), y.max()) == (-56, 0)
+
+
 @pytest.mark.parametrize("special", [np.nan, -np.inf])
 @pytest.mark.parametrize(("before", "fill"), [("r = Relu(x)", 0.0), ("r = Identity(x)", -np.inf)])
 def test_a_max_pool_keeps_its_results_on_nan_and_infinity(before, fill, special):
