@@ -55,6 +55,8 @@ def _change_rank(ctx: Context, result: Tensor, linear: _Linear) -> None:
     transposed = product.attrs.get("transB")
     if transposed:
         width, count = count, width
+    if product.op in ctx.options.keep or ctx.facts[bias].size > count:
+        return
     # A simplifier makes Gemms of both, which share one Reshape.
     queries = query.skip_back(rows) if product.op == "Gemm" else rows
     shape = ctx.facts[queries].shape or ()
