@@ -5,6 +5,7 @@ A plugin that is given `[N,H,W,C]` between Transposes needs no such copy: Tensor
 
 from __future__ import annotations
 
+import operator
 from dataclasses import replace
 
 import numpy as np
@@ -55,17 +56,25 @@ def heads(ctx: Context) -> None:
     """
     for node in ctx.plugins():
         op = op_of(node)
-        if not isinstance(op, Decoding) or op.layout != "planar":
+        if not isinstance(op, Decoding) or not (maps := _planar_heads(node, op)):
             continue
-        maps, levels = [node.inputs[index] for index in op.fp16_inputs()], op.level_count
-        if all(_comes_from_conv(ctx, deltas) for deltas in maps[-levels:]):
+        scores, deltas = maps[: -op.level_count], maps[-op.level_count :]
+        narrow = [*_before_widening(ctx, scores), *_before_widening(ctx, deltas)]
+        gains = op.layout == "planar" or any(map(operator.is_not, narrow, maps))
+        if gains and all(_comes_from_conv(ctx, tensor) for tensor in deltas):
             edit = Edit(ctx, node.op, node, ctx.scope(node))
-            narrow = [
-                *_before_widening(ctx, maps[:-levels]),
-                *_before_widening(ctx, maps[-levels:]),
-            ]
             inputs = [edit.Transpose(x, perm=_TO_LAST) for x in narrow] + node.inputs[len(maps) :]
             swap(edit, node, replace(op, layout="channels_last"), inputs, HEADS_LAST)
+
+
+def _planar_heads(node: Node, op: Decoding) -> list[Tensor]:
+    """Also from before an earlier rewrite's Transposes, as `--fp16` may come only now."""
+    heads = [node.inputs[index] for index in op.fp16_inputs()]
+    if op.layout != "channels_last":
+        return heads if op.layout == "planar" else []
+    moves = [move for move in map(g.producer, heads) if g.is_standard(move, "Transpose")]
+    sources = [move.inputs[0] for move in moves if move.attrs.get("perm") == _TO_LAST]
+    return sources if len(sources) == len(heads) else []
 
 
 def _before_widening(ctx: Context, tensors: list[Tensor]) -> list[Tensor]:

@@ -25,6 +25,7 @@ from onnx2trt_plugins.passes.layout.swap import swap
 ONE_LAYER = Equivalence(
     "Two Gemms of one input are the columns of one, which BoxDetections can part and activate."
 )
+WIDENED = Equivalence("BoxDetections widens a half-precision head as it reads it.")
 CORNERS = Equivalence("BoxDetections finds `x1 + (x2 - x1) * 0.5` and `x2 - x1` from corners.")
 
 _ALIGNMENT = 8
@@ -43,7 +44,7 @@ class _Layer:
 
 
 def apply(ctx: Context) -> None:
-    for step in (_join_layers, _take_corners):
+    for step in (_join_layers, _read_halves, _take_corners):
         for node in ctx.plugins("BoxDetections"):
             op = op_of(node)
             if isinstance(op, BoxDetections) and op.layout == "rows" and op.levels == 1:
@@ -69,6 +70,18 @@ def _join_layers(ctx: Context, node: Node, op: BoxDetections) -> None:
     swap(edit, node, joined, inputs, ONE_LAYER)
 
 
+def _read_halves(ctx: Context, node: Node, op: BoxDetections) -> None:
+    """For layers that an earlier rewrite joined, where `--fp16` comes only now."""
+    batch = g.producer(node.inputs[0])
+    if not op.columns or not g.is_standard(batch, "Unsqueeze"):
+        return
+    cast = g.producer(batch.inputs[0])
+    if g.is_standard(cast, "Cast") and _keeps_values(ctx, cast):
+        edit = Edit(ctx, node.op, node, ctx.scope(node))
+        head = edit.Unsqueeze(cast.inputs[0], batch.inputs[1])
+        swap(edit, node, op, [head, *node.inputs[1:]], WIDENED)
+
+
 def _layer(ctx: Context, reader: Node, tensor: Tensor) -> _Layer | None:
     """The Gemm whose rows are those of this `[1, R, K]` input, and which nothing else reads."""
     shape, activation = ctx.facts[tensor].shape, "none"
@@ -76,7 +89,7 @@ def _layer(ctx: Context, reader: Node, tensor: Tensor) -> _Layer | None:
         return None
     while (node := g.producer(tensor)) and ctx.scope(node) is ctx.scope(reader):
         fact = ctx.facts[tensor]
-        if not fact.shape or fact.shape[-1] != shape[-1]:
+        if not fact.shape or fact.shape[-1] != shape[-1] or node.op in ctx.options.keep:
             return None
         if g.is_standard(node, "Gemm"):
             return _read_gemm(node, activation)

@@ -83,10 +83,13 @@ def test_heads_that_are_inputs_stay_as_they_are():
 
 
 @pytest.mark.parametrize(("sigmoid", "scores"), [("after", "Conv"), ("before", "Sigmoid")])
+@pytest.mark.parametrize("rewritten_before", [False, True])
 @property_of(channels_last.HEADS_LAST)
-def test_half_precision_heads_are_not_widened(sigmoid, scores):
+def test_half_precision_heads_are_not_widened(rewritten_before, sigmoid, scores):
     style = replace(PROPOSALS, layers=True, sigmoid=sigmoid)
-    result = rewrite(proposal_graphs.build(style), profiles=PROFILES, fp16=True)
+    model = proposal_graphs.build(style)
+    model = rewrite(model, profiles=PROFILES).proto if rewritten_before else model
+    result = rewrite(model, profiles=PROFILES, fp16=True)
     heads = result.only("RegionProposals").inputs[:4]
     sources = [g.producer(g.producer(x).inputs[0]).op for x in heads]
     assert sources == [scores, scores, "Conv", "Conv"]

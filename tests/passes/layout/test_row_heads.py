@@ -79,6 +79,21 @@ def test_layers_that_stay_apart(change):
     assert second_stage(change=change).ops["Gemm"] == 2
 
 
+@pytest.mark.parametrize(("op", "count"), [("Gemm", 2), ("Softmax", 1)])
+def test_keep_holds_the_layers_and_the_activation(op, count):
+    assert second_stage(keep=[op]).ops[op] == count
+
+
+@property_of(row_heads.WIDENED)
+def test_a_rewritten_file_gets_a_half_precision_head_later():
+    result = rewrite(second_stage().proto, fp16=True)
+    head = result.only("BoxDetections").inputs[0]
+    assert g.producer(g.producer(head).inputs[0]) is result.only("Gemm")
+    assert result.only("Gemm").inputs[1].dtype == np.float16
+    for seed in range(3):
+        result.agrees(1e-5, **feeds(seed))
+
+
 def test_a_softmax_across_rows_stays():
     assert second_stage("", change="across rows").ops["Softmax"] == 1
 
