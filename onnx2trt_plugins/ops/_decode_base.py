@@ -92,6 +92,8 @@ class Decoding(Op):
     """`image` clips to the image; `unit` does so in units of the image's size, as mmdeploy."""
     clip_minus_one: Annotated[bool, DependsOn("clip")] = False
     """Clip to the image's size less 1."""
+    clip_limit_first: Annotated[bool, DependsOn("clip")] = False
+    """With `image`, apply the limit and then the 0, so that a limit below 0 gives 0."""
     image_size: Annotated[tuple[float, ...], Length(0, 2, 3)] = ()
     """Height, width and optionally scale, in place of the image info input."""
     size_test: Annotated[str, Choice(*SIZE_TESTS)] = "none"
@@ -336,6 +338,8 @@ class Decoding(Op):
             limit = b.Sub(limit, 1.0)
         if self.clip == "unit":
             return b.Mul(b.Min(b.Max(b.Div(boxes, limit), 0.0), 1.0), limit)
+        if self.clip_limit_first:
+            return b.Max(b.Min(boxes, limit), 0.0)
         return b.Min(b.Max(boxes, 0.0), limit)
 
 

@@ -28,6 +28,7 @@ void DecodingOp::fields(Fields& fields) {
   fields.optional("corner_minus_one", plain.cornerMinusOne);
   fields.optional("clip", clip);
   fields.optional("clip_minus_one", plain.clipMinusOne);
+  fields.optional("clip_limit_first", plain.clipLimitFirst);
   fields.optional("image_size", imageSize);
   fields.optional("size_test", sizeTest);
   fields.optional("min_size", plain.minSize);

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from onnx2trt_plugins.compare import host
-from onnx2trt_plugins.ops import BoxDetections, BoxNms, LargeTopK
+from onnx2trt_plugins.ops import AnchorDecode, BoxDetections, BoxNms, LargeTopK
 from onnx2trt_plugins.ops.ranking import NAN_PASSING
-from tests.gpu.agreement import run_both
+from tests.gpu.agreement import assert_agrees, run_both
 from tests.passes.fuse.detection.cases import (
     MAKERS,
     SCORE_KINDS,
@@ -42,6 +42,20 @@ def test_small(name, seed):
 @pytest.mark.parametrize("name", MAKERS)
 def test_larger(name, scale, seed):
     check(*random_case(name, seed, scale))
+
+
+@pytest.mark.parametrize("limit_first", [False, True])
+def test_a_limit_below_zero(limit_first):
+    op = AnchorDecode(
+        clip="image",
+        clip_minus_one=True,
+        clip_limit_first=limit_first,
+        layout="rows",
+        coding="none",
+    )
+    boxes = boxes_of(np.random.default_rng(0), (1, 50), 40)
+    (clipped,) = assert_agrees(op, [boxes, f32([[0.25, 30]])])
+    assert (clipped[..., 1::2] == (0 if limit_first else -0.75)).all()
 
 
 @pytest.mark.parametrize("test", NAN_PASSING)

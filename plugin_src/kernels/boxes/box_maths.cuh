@@ -58,8 +58,9 @@ __device__ inline Interval clipAxis(const Decoding& how, Interval side, float ex
   side.to -= oneIf(how.cornerMinusOne);
   const float last = extent - oneIf(how.clipMinusOne);
   if (how.clip != Clip::kUnit) {
+    const float limit = how.clipLimitFirst && last < 0 ? 0 : last;
     const float low = how.clip == Clip::kNone ? -INFINITY : 0,
-                high = how.clip == Clip::kNone ? INFINITY : last;
+                high = how.clip == Clip::kNone ? INFINITY : limit;
     return {clamped(side.from, low, high), clamped(side.to, low, high)};
   }
   return {__fmul_rn(clamped(quotient(side.from, last), 0, 1), last),

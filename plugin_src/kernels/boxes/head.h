@@ -37,7 +37,7 @@ struct Decoding {
   float clampLow = -INFINITY, clampHigh = INFINITY;
   float minSize = 0;
   bool weighted = false;  // a weight is not 1
-  bool anchorPlusOne = false, cornerMinusOne = false, clipMinusOne = false;
+  bool anchorPlusOne = false, cornerMinusOne = false, clipMinusOne = false, clipLimitFirst = false;
   bool scaleMinSize = false, sizePlusOne = false, centerInside = false, testsShorterSide = false;
 
   // Whether the scores of a cell lie side by side, and not in planes.

@@ -26,6 +26,7 @@ class Coding(Attributes):
     size_clamp: tuple[float, ...]
     corner_minus_one: bool
     clip: str
+    clip_limit_first: bool
 
 
 @dataclass(frozen=True)

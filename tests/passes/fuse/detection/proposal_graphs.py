@@ -234,6 +234,8 @@ class Writer:
             limit = b.Sub(limit, s.amount)
         if s.clip == "unit":
             x = b.Mul(b.Clip(b.Div(x, limit), 0.0, 1.0), limit)
+        elif s.clip == "limit first":
+            x = b.Max(b.Min(x, limit), 0.0)
         elif s.clip:
             x = b.Min(x if self.changed("one side open", index) else b.Max(x, 0.0), limit)
         if self.changed("second clamp", index):

@@ -109,6 +109,8 @@ def decode(op, anchor, delta, info):
     if op.clip == "none":
         return box
     limit = info[[1, 0, 1, 0]] - f32(op.clip_minus_one)
+    if op.clip == "image" and op.clip_limit_first:
+        limit = np.maximum(limit, 0)
     return np.clip(box / limit, 0, 1) * limit if op.clip == "unit" else np.clip(box, 0, limit)
 
 

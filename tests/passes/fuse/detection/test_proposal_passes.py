@@ -50,6 +50,17 @@ def test_each_convention_becomes_one_node_with_its_numbers(name, dynamic):
     assert not agree(done.original, done.proto, nothing)[0].any()
 
 
+@pytest.mark.parametrize("clip", ["image", "limit first"])
+@pytest.mark.parametrize("name", ["py-faster-rcnn", "caffe2"])
+def test_an_image_under_a_pixel_is_clipped_in_the_graphs_order(name, clip):
+    """Seeded inputs give such a size, and the limit is then below 0."""
+    style = replace(STYLES[name], clip=clip)
+    done = rewrite(build(style), profiles=profiles(style))
+    assert "RegionProposals" in done.ops
+    tiny = feeds(style, 0) | {"info": np.float32([[0.9, 0.7, 0.01]])}
+    assert agree(done.original, done.proto, tiny)[0].size
+
+
 @pytest.mark.parametrize("name", ["torchvision", "mmdeploy"])
 def test_half_precision_heads_are_taken_before_their_cast(name):
     style = STYLES[name]

@@ -45,6 +45,7 @@ class Decode:
     limits: tuple[Poly, Poly] | None
     """What x and y are clipped to."""
     clip: str
+    limit_first: bool
 
     @property
     def deltas(self) -> list[Delta]:
@@ -74,6 +75,7 @@ class Decode:
             size_clamp=self.axes[0].clamp,
             corner_minus_one=bool(self.axes[0].far_shift),
             clip=self.clip,
+            clip_limit_first=self.limit_first,
         )
 
 
@@ -88,7 +90,23 @@ def read_decode(algebra: Algebra, box: Array) -> Decode:
     x, y = (_read_axis(algebra, inner[i], inner[i + 2]) for i in (0, 1))
     if (x.coding, x.clamp, x.far_shift) != (y.coding, y.clamp, y.far_shift):
         raise Declined("widths and heights are not decoded or clamped alike")
-    return Decode(corners, (x, y), None if clips[0] == "none" else limits[:2], clips[0])
+    limit_first = clips[0] == "image" and _limit_comes_first(corners)
+    return Decode(
+        corners, (x, y), None if clips[0] == "none" else limits[:2], clips[0], limit_first
+    )
+
+
+def _limit_comes_first(corners: list[Poly]) -> bool:
+    """The order of a clip's two steps shows only where data gives a limit below 0."""
+    orders = {
+        atom.high_first
+        for corner in corners
+        for atom in corner.atoms
+        if atom.high and any(part.source == Source.DATA for part in atom.high.atoms)
+    }
+    if len(orders) > 1:
+        raise Declined("the four coordinates of a box are not clipped alike")
+    return orders == {True}
 
 
 def _single(number: float) -> float:

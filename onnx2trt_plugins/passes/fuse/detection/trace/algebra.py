@@ -33,6 +33,8 @@ class Atom:
     argument: Poly | None = None
     low: Poly | None = None
     high: Poly | None = None
+    high_first: bool = False
+    """Then `low` wins where the two cross."""
 
 
 Monomial = frozenset[tuple[Atom, int]]
@@ -243,10 +245,14 @@ class Algebra:
         argument, low, high = bounds
         inner = argument.affine()
         atom = inner[1] if inner and inner[::2] == (1, 0) and inner[1].kind == "clamp" else None
+        high_first = False
         if atom and not (low and atom.low) and not (high and atom.high):
             assert atom.argument is not None
+            high_first = high is None
             argument, low, high = atom.argument, low or atom.low, high or atom.high
-        return self._atom("clamp", ids, argument=argument, low=low, high=high)
+        return self._atom(
+            "clamp", ids, argument=argument, low=low, high=high, high_first=high_first
+        )
 
     def _bounds(self, op: str, ids: Array) -> tuple[Poly, Poly | None, Poly | None] | None:
         extreme = self.extreme(ids)
@@ -313,7 +319,7 @@ class Algebra:
         same = difference.equals(left - right) or difference.equals(right - left)
         return ("ge", *found[1:]) if same else None
 
-    def _atom(self, kind: str, ids: Array, **parts: Poly | None) -> Poly:
+    def _atom(self, kind: str, ids: Array, **parts: Any) -> Poly:
         sources = [self.trace.facts[block.tensor].source for block, _ in self.trace.blocks(ids)]
         block = self.trace.only_block(ids)
         key: Hashable = ids.tobytes()
