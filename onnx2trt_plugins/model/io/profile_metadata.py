@@ -60,8 +60,8 @@ def check(model: Model, profiles: Sequence[Profile]) -> None:
                 for old in earlier
             )
             raise UsageError(
-                f"this file was rewritten for {ranges} and lacks the If branches or Pads of other "
-                "shapes; stay within those, or start from the original model"
+                f"this file was rewritten for {ranges} and lacks what other shapes need, such as "
+                "If branches or Pads; stay within those, or start from the original model"
             )
 
 
