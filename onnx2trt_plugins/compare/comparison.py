@@ -152,7 +152,7 @@ def _tap_heads(a: OnnxSide, b: OnnxSide) -> list[heads.Stage]:
         if not theirs:
             break
         shared.append(stage)
-        a.heads |= stage.heads
+        a.heads |= stage.places
         b.heads |= theirs
     return shared
 

@@ -98,6 +98,17 @@ class Criteria:
     def every_confident_box_counts(self) -> bool:
         return self.precision in HALVES and self.flips != "neighbour"
 
+    @property
+    def narrowing(self) -> float:
+        """The user's narrowest tolerance as a share of its default, and at most 1."""
+        atol, rtol = self.defaults.tolerance
+        return min(
+            1.0,
+            (1 - self.least_iou) / (1 - self.defaults.iou),
+            *(value / atol for value in self.atol.values()),
+            *(value / rtol for value in self.rtol.values()),
+        )
+
     def may_differ(self, detections: int) -> int:
         share = self.defaults.max_unmatched if self.max_unmatched is None else self.max_unmatched
         return int(share * detections)

@@ -43,23 +43,22 @@ def compare_dense(name: str, a: np.ndarray, b: np.ndarray, criteria: Criteria) -
     return replace(check, passed=load <= 1, message=message, load=load)
 
 
-def head_load(a: np.ndarray, b: np.ndarray, criteria: Criteria) -> float:
-    """The error of a head's logits or offsets, as a share of what is allowed.
+def head_errors(a: np.ndarray, b: np.ndarray, criteria: Criteria) -> tuple[np.ndarray, bool]:
+    """Each logit's or offset's error as a share of its tolerance, and whether the head agrees.
 
     Boxes are chosen by how these values differ, so a large part that all share widens nothing.
     """
     finite = np.isfinite(a) & np.isfinite(b)
-    if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
-        return math.inf
+    overflowed = ~finite & (a != b) & ~(np.isnan(a) & np.isnan(b))
     if not finite.any():
-        return 0.0
+        return np.where(overflowed, np.inf, 0), not overflowed.any()
     a, b = np.where(finite, a, 0), np.where(finite, b, 0)
     atol, rtol = criteria.defaults.tolerance
     size, errors = max(_root_mean_square(a), LEAST_ATOL / rtol), np.abs(b - a)
     spread = np.abs(a - np.median(a))
     allowed = min(atol, rtol * size) + rtol * np.maximum(spread, _scale(spread))
-    worst = float((errors / allowed).max())
-    return max(worst / _HEAD_OUTLYING, _root_mean_square(errors) / size / rtol)
+    shares = np.where(overflowed, np.inf, errors / allowed)
+    return shares, shares.max() <= _HEAD_OUTLYING and _root_mean_square(errors) <= rtol * size
 
 
 def _lost_foreground(a: np.ndarray, b: np.ndarray) -> float:

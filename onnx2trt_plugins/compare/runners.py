@@ -26,7 +26,7 @@ from onnx2trt_plugins.model.io import onnx_file, profile_metadata
 from onnx2trt_plugins.model.precision import precision_of
 from onnx2trt_plugins.model.profiles import Input, Profile, Profiles, ShapeRange, graph_inputs
 from onnx2trt_plugins.ops import op_of
-from onnx2trt_plugins.passes.precision.heads import Heads, Result, run_with, selects
+from onnx2trt_plugins.passes.precision.heads import Heads, Place, Result, run_with, selects, tensors
 
 _ENGINE_MAGIC = b"trt"  # after one letter, which differs between back ends
 _BF16 = np.dtype(ml_dtypes.bfloat16)
@@ -72,7 +72,7 @@ class OnnxSide:
         self.profiles = Profiles(shapes, [{} for _ in shapes])
         self.noise = noise_names(self.model)
         """The results of random nodes, in the order in which they get their seeds."""
-        self.heads: dict[str, str] = {}
+        self.heads: dict[str, Place] = {}
         """The tensors that `run_with` shows and replaces, by their nodes' labels."""
         self._variant: Variant | None = None
 
@@ -93,7 +93,7 @@ class OnnxSide:
             if runtime := runtime_session(self.path if beside else self.path.resolve()):
                 runner = stack.enter_context(OnnxrtRunner(runtime, name=str(self.path)))
                 return lambda feeds: runner.infer(feeds, check_inputs=False)
-        self._variant = variant = self._emulator(stack).variant(tapped=self.heads.values())
+        self._variant = variant = self._emulator(stack).variant(tapped=tensors(self.heads))
         return lambda feeds: variant.run(feeds)[0]
 
     def _emulator(self, stack: ExitStack) -> Emulator:

@@ -7,6 +7,8 @@ from onnx import helper, numpy_helper
 
 from onnx2trt_plugins import compare, rewrite
 from onnx2trt_plugins.model.emulation import Variant
+from onnx2trt_plugins.model.io import onnx_file
+from onnx2trt_plugins.passes.precision import heads
 from tests import samples
 from tests.compare.models import write
 
@@ -124,3 +126,104 @@ def test_a_keypoint_may_jump_between_near_equal_peaks(tmp_path):
     messages = [c.message for case in result.cases for c in case.outputs if c.name == "keypoints"]
     assert result and report.multiply_adds == {"fp16": 1}
     assert any("near-ties explain this" in message for message in messages)
+
+
+def spoil_head(path, name, row, column, amount):
+    """Adds to one value of a head, through its input: the weights are a rotation."""
+    proto = onnx.load(path)
+    index, head = next((i, node) for i, node in enumerate(proto.graph.node) if node.name == name)
+    weights = next(tensor for tensor in proto.graph.initializer if tensor.name == head.input[1])
+    error = np.zeros((ROWS, 8), np.float16)
+    error[row] = amount * numpy_helper.to_array(weights)[:, column]
+    proto.graph.initializer.append(numpy_helper.from_array(error, "error"))
+    proto.graph.node.insert(index, helper.make_node("Add", [head.input[0], "error"], ["wrong"]))
+    proto.graph.node[index + 1].input[0] = "wrong"
+    onnx.save(proto, path)
+
+
+def small_boxes(tmp_path):
+    """A hundred boxes, far apart and so small that an offset of 0.04 moves one."""
+    source, half = detector(tmp_path / "a.onnx", proposes=False), tmp_path / "b.onnx"
+    proto = onnx.load(source)
+    anchors = next(tensor for tensor in proto.graph.initializer if tensor.name == "anchors")
+    corners = np.column_stack(np.divmod(np.arange(ROWS), 20)) * 1.0
+    corners[100:] = corners[99]
+    values = np.hstack([corners, corners + 0.5]).astype(np.float32)
+    anchors.CopyFrom(numpy_helper.from_array(values, "anchors"))
+    onnx.save(proto, source)
+    x = np.random.default_rng(1).normal(size=(ROWS, 8)).astype(np.float32)
+    x[:, 0], x[:, 1:5] = np.linspace(2, -1, ROWS), x[:, 1:5] * 0.01
+    x[100:, 0] -= 2
+    rewrite(source, half, fp16=True, inputs={"x": x})
+    assert compare(source, half, inputs={"x": x})
+    return source, half, {"x": x}
+
+
+@pytest.mark.parametrize("amount", [0.03, 0.08])
+def test_a_box_that_a_head_moved_is_no_neighbour(amount, tmp_path):
+    """The head as a whole agrees with the smaller error, and does not with the larger."""
+    source, half, given = small_boxes(tmp_path)
+    spoil_head(half, "head", 0, 1, amount)
+    result = compare(source, half, inputs=given)
+    assert not result and "is elsewhere" in result.summary
+
+
+def test_near_ties_do_not_widen_the_users_tolerances(tmp_path):
+    source, half, given = small_boxes(tmp_path)
+    spoil_head(half, "head", 0, 1, 0.008)
+    assert compare(source, half, inputs=given)
+    assert not compare(
+        source, half, inputs=given, iou=0.99, atol={"boxes": 0.003}, rtol={"boxes": 0}
+    )
+
+
+def test_near_ties_do_not_hide_overflow_in_a_proposal_that_only_b_has(tmp_path):
+    source, half, _ = converted(tmp_path, proposes=True)
+    given = near_ties(proposes=True)
+    rejected = np.argsort(-given["x"][:, 0])[100:]
+    proto = onnx.load(half)
+    anchors = next(tensor for tensor in proto.graph.initializer if tensor.name == "anchors")
+    values = numpy_helper.to_array(anchors).copy()
+    values[rejected, 2] = np.inf
+    anchors.CopyFrom(numpy_helper.from_array(values, "anchors"))
+    onnx.save(proto, half)
+    assert not compare(source, half, inputs=given)
+
+
+def test_near_ties_do_not_hide_an_output_that_nothing_selects(tmp_path):
+    """It enlarges the rounding of the first head, which A's values for that would remove."""
+    source, half = detector(tmp_path / "a.onnx", proposes=True), tmp_path / "b.onnx"
+    proto = onnx.load(source)
+    proto.graph.node.append(helper.make_node("Softmax", ["sharp"], ["weights"]))
+    proto.graph.node.insert(
+        len(proto.graph.node) - 1, helper.make_node("Mul", ["keys", "gain"], ["sharp"])
+    )
+    proto.graph.initializer.append(numpy_helper.from_array(np.float32(1000), "gain"))
+    proto.graph.output.append(
+        helper.make_tensor_value_info("weights", onnx.TensorProto.FLOAT, [ROWS])
+    )
+    onnx.save(proto, source)
+    given = near_ties(proposes=True)
+    rewrite(source, half, fp16=True, inputs={"x": given["x"] * 0})
+    result = compare(source, half, inputs=given)
+    assert "weights" in [check.name for check in result.cases[0].outputs if not check.passed]
+    assert rewrite(source, half, fp16=True, inputs=given).multiply_adds["fp32"]
+    assert compare(source, half, inputs=given)
+
+
+def test_heads_that_a_rewrite_joined_are_found(tmp_path):
+    source, half = samples.path("tiny_keypoint_rcnn"), tmp_path / "b.onnx"
+    shapes = samples.shapes("tiny_keypoint_rcnn")
+    rewrite(source, half, fp16=True, **shapes)
+    graph = onnx_file.load(half).graph
+    places = heads.in_other(heads.stages(onnx_file.load(source).graph)[1], graph)
+    assert len(places) == 2 and len(heads.tensors(places)) == 1
+
+    proto = onnx.load(half)
+    joined = next(node for node in proto.graph.node if heads.JOINED in node.name)
+    bias = next(tensor for tensor in proto.graph.initializer if tensor.name == joined.input[2])
+    values = numpy_helper.to_array(bias).copy()
+    values[max(place.columns.stop for place in places.values()) - 1] += 0.5
+    bias.CopyFrom(numpy_helper.from_array(values, bias.name))
+    onnx.save(proto, half)
+    assert not compare(source, half, **shapes)

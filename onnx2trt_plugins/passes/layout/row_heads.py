@@ -21,6 +21,7 @@ from onnx2trt_plugins.passes.context import Context
 from onnx2trt_plugins.passes.edit import Edit
 from onnx2trt_plugins.passes.evidence import Equivalence
 from onnx2trt_plugins.passes.layout.swap import swap
+from onnx2trt_plugins.passes.precision.heads import JOINED
 
 ONE_LAYER = Equivalence(
     "Two Gemms of one input are the columns of one, which BoxDetections can part and activate."
@@ -36,6 +37,7 @@ _ALIGNMENT = 8
 class _Layer:
     """A Gemm, and the activation between it and the op."""
 
+    label: str
     features: Tensor
     weights: Array
     """A row for each result."""
@@ -65,6 +67,7 @@ def _join_layers(ctx: Context, node: Node, op: BoxDetections) -> None:
     bias = np.pad(np.concatenate([deltas.bias, scores.bias]), (0, padding))
     edit = Edit(ctx, node.op, node, ctx.scope(node))
     head = edit.Gemm(scores.features, edit.tensor(weights), edit.tensor(bias), transB=1)
+    edit.nodes[-1].name = JOINED.join([deltas.label, scores.label])
     joined = replace(op, columns=columns, activation=scores.activation)
     inputs = [edit.Unsqueeze(head, [0]), *node.inputs[2:]]
     swap(edit, node, joined, inputs, ONE_LAYER)
@@ -129,7 +132,7 @@ def _read_gemm(gemm: Node, activation: str) -> _Layer | None:
         offsets += bias.values
     elif bias is not None:
         return None
-    return _Layer(gemm.inputs[0], rows, offsets, activation)
+    return _Layer(g.label(gemm), gemm.inputs[0], rows, offsets, activation)
 
 
 def _take_corners(ctx: Context, node: Node, op: BoxDetections) -> None:

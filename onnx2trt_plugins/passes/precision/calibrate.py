@@ -52,7 +52,8 @@ class _Run:
         self._probed = {tensor.name for member in plan(kept) for tensor in _narrowed(member)}
         # A second run would draw other random values.
         self._stages = [] if random_nodes(ctx.model) else heads.stages(ctx.model.graph)
-        self._heads = {label: name for s in self._stages for label, name in s.heads.items()}
+        self._heads = {label: at for s in self._stages for label, at in s.places.items()}
+        self._tapped = heads.tensors(self._heads)
         self._variants: dict[str, Variant] = {}
         self._show: Callable[[str], None] = lambda step: None
 
@@ -87,9 +88,7 @@ class _Run:
     ) -> Variant:
         # A session's random nodes go on from its last run, and both sides must start alike.
         if key not in self._variants or random_nodes(self._model):
-            self._variants[key] = self._emulator.variant(
-                members, probed, tapped=self._heads.values()
-            )
+            self._variants[key] = self._emulator.variant(members, probed, tapped=self._tapped)
         if not self._variants[key].in_onnx_runtime:
             raise RunError("ONNX Runtime has no kernel for one of its nodes")
         return self._variants[key]
@@ -103,7 +102,7 @@ class _Run:
         """Keeps nodes until this case passes. Tells whether its outputs showed anything."""
         self._keep(_out_of_range(self._plan(self.kept), probes))
 
-        result = expected, {label: probes[name].samples for label, name in self._heads.items()}
+        result = expected, heads.values_at(self._heads, probes)
 
         def error_of(variant: Variant) -> float:
             run = functools.partial(heads.run_with, variant, self._heads, feeds)
@@ -114,7 +113,7 @@ class _Run:
 
         def trial(members: Sequence[Narrowed]) -> float:
             self._show("finding what spoils the outputs")
-            return error_of(self._emulator.variant(members, tapped=self._heads.values()))
+            return error_of(self._emulator.variant(members, tapped=self._tapped))
 
         members = self._plan(self.kept)
         if members and (error := error_of(self._variant("fp16", members))) > 1:
