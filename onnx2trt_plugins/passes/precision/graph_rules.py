@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -12,7 +12,7 @@ from onnx2trt_plugins.errors import UsageError, suggestion
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.analysis.inference import Facts, Source
 from onnx2trt_plugins.model.graph import Graph, Node, Tensor
-from onnx2trt_plugins.model.op_classes import LAYERS, SHAPE_OPS
+from onnx2trt_plugins.model.op_classes import LAYERS, MOVES, SHAPE_OPS
 from onnx2trt_plugins.model.query import RESHAPES, skip_back, walk
 
 Reasons = dict[int, str]
@@ -22,6 +22,7 @@ LARGEST, SMALLEST = 65504.0, 2.0**-14
 HEADROOM = 2  # other inputs, or the next sum, will give larger values
 _LEAST_VARIANCE = 5e-6  # fp16 holds a smaller value to worse than 0.6%
 _LEAST_SUBNORMAL = 2.0**-24
+_COARSE = 1024  # from here on fp16's step is 1, and a sum with such a fill loses the data
 _GUARD = 1e-3  # a constant up to this, added to a divisor or bounding it, is there to avoid 0
 BOX_MATRIX = 16  # a product with a constant this small converts box formats; it is no layer
 _AXES = 4  # a product that sums this few terms transforms coordinates
@@ -81,16 +82,70 @@ def _asked_for(nodes: list[Node], patterns: Collection[str]) -> Iterator[tuple[N
 def _out_of_range(nodes: list[Node], facts: Facts) -> Iterator[tuple[Node, str]]:
     """Nodes with a constant that fp16 cannot hold, and those that such a fill flows through."""
     huge: set[str] = set()
+    fills: dict[str, float] = {}
     for node in nodes:
         tensors = [t for t in node.inputs if t.name and facts[t].dtype == np.float32]
         peaks = _peaks(node, tensors, facts)
-        overflows = any(map(_is_huge, peaks)) or any(t.name in huge for t in tensors)
+        fill = _fill_after(node, fills, facts)
+        fills |= {tensor.name: fill for tensor in node.outputs if tensor.name and fill}
+        added = [fills.get(t.name, 0) for t in tensors] if g.is_standard(node, "Add", "Sub") else []
+        swamps = max(map(abs, added), default=0) >= _COARSE and len(_data(node, facts)) > 1
+        spreads = _is_huge(abs(fill)) or swamps
+        overflows = spreads or any(map(_is_huge, peaks)) or any(t.name in huge for t in tensors)
         if overflows:
-            yield node, "a constant or fill value is beyond the range of fp16, or close to that"
+            yield node, "a constant or fill value is too large for fp16"
         elif any(0 < peak < SMALLEST for peak in peaks):
             yield node, "a constant is too small for fp16"
-        if overflows and not _ends_a_fill(node, huge, facts):
+        if spreads or (overflows and not _ends_a_fill(node, huge, facts)):
             huge.update(tensor.name for tensor in node.outputs)
+
+
+def _fill_after(node: Node, fills: Mapping[str, float], facts: Facts) -> float:
+    """Roughly what a mask puts into the node's result where it holds; 0 if nothing is known.
+
+    Seeded values may never set the mask, so only the graph can show this.
+    """
+    if not g.is_standard(node) or not node.inputs:
+        return 0.0
+    if node.op == "Cast" and facts[node.inputs[0]].dtype == np.bool_:
+        return 1.0
+    given = [fills[tensor.name] for tensor in node.inputs if tensor.name in fills]
+    if node.op not in ("Pad", "Sub", "Where") and not given:
+        return 0.0
+    fill, stored = max(given, key=abs, default=0.0), [_extreme(t, facts) for t in node.inputs]
+    if is_layer(node, facts):
+        # Once in range, it is a feature like any other.
+        fill = abs(fill * max(stored[:2], key=abs))
+        return fill if _is_huge(fill) else 0.0
+    if node.op in ("Pad", "Where") or (node.op == "Sub" and stored[0] == 1):  # 1 - mask
+        return max(fill, *stored, key=abs)
+    return _passed_on(node, fill, stored, fills)
+
+
+def _passed_on(node: Node, fill: float, stored: list[float], fills: Mapping[str, float]) -> float:
+    if node.op == "Mul":
+        return fill * sum(stored)
+    if node.op == "Div":
+        return fill / stored[1] if stored[1] else 0.0
+    if node.op == "Neg" or (node.op == "Sub" and fills.get(node.inputs[0].name) != fill):
+        return -fill
+    if node.op == "Relu":
+        return max(fill, 0.0)
+    return fill if node.op in {"Add", "Cast", "Sub", *MOVES} else 0.0
+
+
+def _extreme(tensor: Tensor, facts: Facts) -> float:
+    """An fp32 constant's finite value of the largest magnitude; 0 for any other tensor."""
+    if not isinstance(tensor, gs.Constant) or tensor.dtype != np.float32:
+        return 0.0
+    if (values := facts[tensor].value) is None:
+        return 0.0
+    ends = (end(values, initial=0, where=np.isfinite(values)) for end in (np.min, np.max))
+    return max(map(float, ends), key=abs)
+
+
+def _data(node: Node, facts: Facts) -> list[Tensor]:
+    return [t for t in node.inputs if t.name and facts[t].source == Source.DATA]
 
 
 def _is_huge(peak: float) -> bool:
@@ -161,7 +216,7 @@ def _since_a_square(division: Node, divisor: Tensor, facts: Facts) -> list[Node]
         node = g.producer(tensor)
         if node is None or not g.is_standard(node, *_BEFORE_A_DIVISION) or is_layer(node, facts):
             return []
-        data = [t for t in node.inputs if t.name and facts[t].source == Source.DATA]
+        data = _data(node, facts)
         if len(data) == 1 or node.op == "Concat":
             return data
         # Behind a sum or a product there are features again, except in a linear attention.
@@ -189,8 +244,7 @@ def _products(division: Node, facts: Facts) -> Iterator[Node]:
     """Where 1 / x is taken first, it is huge at the guard until the data is multiplied by it."""
 
     def passes_on(node: Node) -> bool:
-        data = [t for t in node.inputs if t.name and facts[t].source == Source.DATA]
-        scales = g.is_standard(node, "Div", "Mul", "Reciprocal") and len(data) == 1
+        scales = g.is_standard(node, "Div", "Mul", "Reciprocal") and len(_data(node, facts)) == 1
         return scales or g.is_standard(node, *_AFTER_A_GUARD)
 
     def onward(tensor: Tensor) -> list[Tensor]:
@@ -214,11 +268,27 @@ def _angles(nodes: list[Node], facts: Facts) -> Iterator[tuple[Node, str]]:
 
     def scales_positions(layer: Node) -> bool:
         """A convolution does if it is the first layer; a later one reads features."""
-        earlier = g.upstream(layer.inputs[:1])[0] if layer.op not in _PRODUCTS else []
+        first = _linear_run(layer, facts)[-1]
+        earlier = g.upstream(first.inputs[:1])[0] if layer.op not in _PRODUCTS else []
         return not any(is_layer(node, facts) for node in earlier)
 
     for node in _since_a_layer(angles, facts, scales_positions):
-        yield node, "it computes an angle for Sin or Cos"
+        for step in _linear_run(node, facts) if is_layer(node, facts) else [node]:
+            yield step, "it computes an angle for Sin or Cos"
+
+
+def _linear_run(layer: Node, facts: Facts) -> list[Node]:
+    """Back from a layer to the first of those that are one linear map together with it."""
+    run, steps = [layer], []
+    node: Node | None = layer
+    while node and len(data := _data(node, facts)) == 1:
+        node = g.producer(data[0])
+        if not g.is_standard(node, "Add", "Mul", "Sub", *MOVES, *LAYERS):
+            break
+        steps.append(node)
+        if is_layer(node, facts):
+            run, steps = [*run, *steps], []
+    return run
 
 
 def _coordinates(nodes: list[Node], facts: Facts) -> Iterator[tuple[Node, str]]:

@@ -320,3 +320,44 @@ def test_a_dear_layer_does_not_stay_with_the_cheap_nodes_around_it(monkeypatch):
 
     found = calibrate._culprits(members, None, without(()), with_only, without)
     assert without(found) <= 1 and all(one.node % 8 for one in found)
+
+
+@pytest.mark.parametrize("between", ["Identity(first)", "Add(first, one)"])
+def test_an_angle_from_two_layers_in_a_row(between, tmp_path):
+    body = f"""early = MatMul(x, u) r = Relu(x) first = MatMul(r, w) b = {between}
+        angle = MatMul(b, v) s = Sin(angle) t = Tanh(early) c = Add(s, t) y = MatMul(c, u)"""
+    stayed = by_graph(model(tmp_path, body, one=1.0), x=4001 + X)
+    assert stayed.keys() - {"b"} == {"first", "angle"}
+
+
+def test_an_activation_ends_an_angle(tmp_path):
+    body = "a = MatMul(x, w) r = Relu(a) angle = MatMul(r, v) s = Sin(angle) y = MatMul(s, u)"
+    assert list(by_graph(model(tmp_path, body), x=X)) == ["angle"]
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [
+        "k = Cast <to = 1> (c) m = Mul(k, e3) f = Mul(m, e3) s = Sub(a, f) n = Softmax(s)",
+        "k = Cast <to = 1> (c) f = Mul(k, minus_e4) s = Add(a, f) n = Softmax(s)",
+        "k = Sub(one, mask) f = Mul(k, minus_e4) s = Add(a, f) n = Softmax(s)",
+        "f = Where(c, e6, a) s = MatMul(f, u) n = Relu(s)",
+        "f = Where(c, e4, a) s = MatMul(f, large) r = Relu(s) n = Div(r, e3)",
+    ],
+)
+def test_a_fill_that_no_seeded_value_would_set(masked, tmp_path):
+    body = f"a = MatMul(x, w) c = Less(mask, one) {masked} y = MatMul(n, v)"
+    numbers = {"one": 1.0, "e3": 1e3, "e4": 1e4, "e6": 1e6, "minus_e4": -1e4}
+    source = model(
+        tmp_path, body, "float[4, 8] x, float[4, 1] mask", large=np.eye(8) * 9, **numbers
+    )
+    stayed = by_graph(source, x=X, mask=np.float32([[0], [1], [0], [1]]))
+    assert "s" in stayed and "a" not in stayed
+
+
+@pytest.mark.parametrize("ending", ["Relu(f)", "MaxPool <kernel_shape = [1]> (f)", "Softmax(f)"])
+def test_a_fill_that_is_there_to_be_dropped_keeps_no_later_layer(ending, tmp_path):
+    body = f"""a = MatMul(x, w) c = Less(x, zero) f = Where(c, fill, a) n = {ending}
+        b = MatMul(n, v) r = Relu(b) y = MatMul(r, u)"""
+    source = model(tmp_path, body, "float[1, 4, 8] x", 3, zero=0.0, fill=-1e9)
+    assert not {"r", "y"} & by_graph(source, x=X[None]).keys()
