@@ -20,6 +20,7 @@ from onnx2trt_plugins.passes.context import Context
 from onnx2trt_plugins.passes.options import Calibration
 from onnx2trt_plugins.passes.precision import blame, heads
 from onnx2trt_plugins.passes.precision.graph_rules import HEADROOM, LARGEST, SMALLEST, Reasons
+from onnx2trt_plugins.passes.precision.references import References
 
 Plan = Callable[[Container[int]], list[Narrowed]]
 """From the nodes that stay fp32 to those that become fp16."""
@@ -29,12 +30,14 @@ Feeds = Mapping[str, np.ndarray]
 _DEAR = 0.005  # of all multiply-adds
 
 
-def with_data(ctx: Context, data: Calibration, plan: Plan, kept: Reasons) -> Reasons:
-    """`kept`, and what the data adds to it."""
+def with_data(
+    ctx: Context, data: Calibration, plan: Plan, kept: Reasons, references: References | None
+) -> Reasons:
+    """`kept`, and what the data adds to it. The fp32 outputs go into `references`."""
     with scratch.folder() as folder:
         run = _Run(ctx, data, plan, dict(kept), Emulator(ctx.model, folder))
         try:
-            run.all_cases()
+            run.all_cases(references)
         except RunError as error:
             data.note(f"--fp16 went by the graph alone, as the model could not be run: {error}")
             return kept
@@ -57,7 +60,7 @@ class _Run:
         self._variants: dict[str, Variant] = {}
         self._show: Callable[[str], None] = lambda step: None
 
-    def all_cases(self) -> None:
+    def all_cases(self, references: References | None) -> None:
         """Goes round until every case has passed with the same nodes kept."""
         passed_with: dict[int, int] = {}
         failures: dict[int, RunError] = {}
@@ -74,6 +77,8 @@ class _Run:
                 except RunError as error:
                     failures[index] = RunError(f"on {name}, {error}")
                     continue
+                if references:
+                    references.add(feeds, expected)
                 evidence |= self._settle(feeds, expected, probes)
                 passed_with[index] = len(self.kept)
             if not passed_with:

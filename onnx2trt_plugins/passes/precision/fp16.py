@@ -17,6 +17,7 @@ from onnx2trt_plugins.passes.context import Context
 from onnx2trt_plugins.passes.edit import Edit
 from onnx2trt_plugins.passes.evidence import Requested
 from onnx2trt_plugins.passes.precision import calibrate, graph_rules
+from onnx2trt_plugins.passes.precision.references import References
 from onnx2trt_plugins.passes.precision.region import Region
 
 FP16 = Requested("--fp16")
@@ -27,7 +28,7 @@ def apply(ctx: Context) -> None:
         lower(ctx)
 
 
-def lower(ctx: Context) -> dict[int, Node]:
+def lower(ctx: Context, references: References | None = None) -> dict[int, Node]:
     """Gives the fp16 copies, by their originals' `id`. I/O, box maths and shape maths stay fp32.
 
     A model that has chosen its own precision, by half-precision tensors or by quantizing, is left
@@ -43,7 +44,7 @@ def lower(ctx: Context) -> dict[int, Node]:
 
     kept = graph_rules.by_rules(ctx.model.graph, ctx.facts, ctx.options.keep_fp32)
     if ctx.options.calibration and plan(kept):
-        kept = calibrate.with_data(ctx, ctx.options.calibration, plan, kept)
+        kept = calibrate.with_data(ctx, ctx.options.calibration, plan, kept, references)
     for node in (member.node for member in plan(()) if id(member.node) in kept):
         ctx.note("kept", node.op, node, f"in fp32, as {kept[id(node)]}", FP16.option)
     copies: dict[int, Node] = {}

@@ -15,7 +15,7 @@ from onnx2trt_plugins import ConversionError, UsageError, compare, convert, rewr
 from onnx2trt_plugins.api import output_sizes
 from onnx2trt_plugins.api.calibration import InputCalibration
 from onnx2trt_plugins.compare import feeds
-from onnx2trt_plugins.model.emulation import Emulator
+from onnx2trt_plugins.model.emulation import Emulator, Variant
 from onnx2trt_plugins.model.io import onnx_file
 from onnx2trt_plugins.passes.precision import blame
 from onnx2trt_plugins.passes.precision.int8 import search
@@ -332,6 +332,15 @@ def test_few_inputs_are_held_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr(feeds, "_feeds", watched)
     rewrite(network(tmp_path), tmp_path / "b.onnx", int8=True, inputs=inputs(24))
     assert len(most) > 24 and max(most) <= 4
+
+
+@pytest.mark.parametrize(("fp16", "before"), [(False, 2), (True, 16)])
+def test_the_fp32_model_runs_once_an_input(fp16, before, tmp_path, monkeypatch):
+    """Six inputs are run twice for the scales, and all eight are tried in int8."""
+    runs, real = [], Variant.run
+    monkeypatch.setattr(Variant, "run", lambda *given: runs.append(1) or real(*given))
+    rewrite(network(tmp_path), tmp_path / "b.onnx", int8=True, fp16=fp16, inputs=inputs())
+    assert len(runs) == before + 2 * 6 + 8
 
 
 def test_dear_layers_are_tried_again_one_by_one():

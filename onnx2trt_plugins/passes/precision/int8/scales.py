@@ -16,6 +16,7 @@ from onnx2trt_plugins.passes.precision.int8 import smoothing, statistics
 from onnx2trt_plugins.passes.precision.int8.sites import Site, placed
 from onnx2trt_plugins.passes.precision.int8.smoothing import LEVELS, ROUNDING, Spread
 from onnx2trt_plugins.passes.precision.int8.statistics import Activations, Channels
+from onnx2trt_plugins.passes.precision.references import References
 
 _BINS = 256
 _ENOUGH = 2.5e8  # values for the histograms, which also get the peaks of all inputs
@@ -82,13 +83,17 @@ def quantized_weights(layer: Site, quantizer: Quantizer) -> Weights:
 
 
 def calibrate(
-    emulator: Emulator, data: Calibration, sites: Sequence[Site], facts: Facts
+    emulator: Emulator,
+    data: Calibration,
+    sites: Sequence[Site],
+    facts: Facts,
+    references: References | None,
 ) -> tuple[Quantizers, Quantizers]:
     """Plain ones, and smoothed ones. They lack a tensor that was always 0, or once not finite."""
     tensors = {tensor.name: tensor for site in placed(sites) for tensor in site.activations}
     layers = {name: _agreeing_layers(sites, name) for name in tensors}
     trailing = {name: found[0].trailing if found else None for name, found in layers.items()}
-    activations = Activations(emulator, data, trailing)
+    activations = Activations(emulator, data, trailing, references)
     channels = activations.channels()
     spreads = {name: smoothing.spreads(one, layers[name]) for name, one in channels.items()}
     limits = _limits(activations, channels, spreads)

@@ -13,6 +13,7 @@ from onnx import helper
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.emulation import Emulator
 from onnx2trt_plugins.passes.options import Calibration
+from onnx2trt_plugins.passes.precision.references import References
 
 _FOLDS = 12  # more inputs share these rows, so that memory does not grow
 _SAMPLED = 1 << 19  # values of one tensor on one input
@@ -36,9 +37,17 @@ class Activations:
     """Holds those of one input at a time."""
 
     def __init__(
-        self, emulator: Emulator, data: Calibration, trailing: Mapping[str, int | None]
+        self,
+        emulator: Emulator,
+        data: Calibration,
+        trailing: Mapping[str, int | None],
+        references: References | None,
     ) -> None:
-        """`trailing` counts each tensor's axes after its channels; None makes it one channel."""
+        """`trailing` counts each tensor's axes after its channels; None makes it one channel.
+
+        The outputs go into `references`, if it is given.
+        """
+        self._references = references
         self._data, self._trailing = data, trailing
         self._shown = {name: f"{g.PLUGIN_DOMAIN}.shown.{i}" for i, name in enumerate(trailing)}
         self._variant = emulator.variant(edit=self._show)
@@ -55,8 +64,11 @@ class Activations:
         for case, share, feeds in self._data.samples():
             self._data.progress(f"int8: {step} on {case}", share)
             outputs = self._variant.run(feeds)[0]
+            shown = {name: outputs.pop(output) for name, output in self._shown.items()}
+            if self._references:
+                self._references.add(feeds, outputs)
             for name in names:
-                if (values := outputs.pop(self._shown[name])).size:
+                if (values := shown.pop(name)).size:
                     yield name, _by_channel(values, self._trailing[name])
                     enough -= values.size
             if enough <= 0:

@@ -9,8 +9,6 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from onnx2trt_plugins.model.analysis.inference import Facts
 from onnx2trt_plugins.model.cpu_session import RunError
 from onnx2trt_plugins.model.emulation import Emulator, random_nodes
@@ -19,10 +17,9 @@ from onnx2trt_plugins.model.multiply_adds import multiply_adds
 from onnx2trt_plugins.passes.options import Calibration, Case
 from onnx2trt_plugins.passes.precision.int8.nodes import Plan
 from onnx2trt_plugins.passes.precision.int8.sites import Site
+from onnx2trt_plugins.passes.precision.references import References
 
 _HARD = 2  # cases that are held, to be tried first
-_REMEMBERED = 12  # cases whose fp32 outputs are held,
-_SMALL = 1 << 24  # if they have at most this many bytes
 
 
 @dataclass(frozen=True)
@@ -38,14 +35,19 @@ class Trials:
     """Holds a fixed number of cases, so that memory does not grow with the inputs."""
 
     def __init__(
-        self, model: Model, data: Calibration, original: Emulator, lowered: Emulator
+        self,
+        model: Model,
+        data: Calibration,
+        original: Emulator,
+        lowered: Emulator,
+        references: References,
     ) -> None:
         """`lowered` has the model as it is now, which may be partly fp16."""
         self._model, self._data, self._original, self._lowered = model, data, original, lowered
         self._reference = original.variant()
         self._random = bool(random_nodes(model))  # they go on from a session's last run
         self._hard: list[Known] = []
-        self._remembered: dict[int, Mapping[str, Any]] = {}
+        self._references = references
         self.runs = 0
 
     def costs(self, sites: Sequence[Site]) -> list[int]:
@@ -98,14 +100,13 @@ class Trials:
 
     def _cases(self, skipped: Container[int] = ()) -> Iterator[Known]:
         for number, case in enumerate(self._data.cases()):
-            if number in skipped:
-                continue
-            expected = self._remembered.get(number) or self._expected(case)
-            size = sum(v.nbytes if isinstance(v, np.ndarray) else 0 for v in expected.values())
-            if number < _REMEMBERED and size <= _SMALL:
-                self._remembered[number] = expected
-            yield Known(number, case, expected)
+            if number not in skipped:
+                yield Known(number, case, self._expected(case))
 
     def _expected(self, case: Case) -> Mapping[str, Any]:
-        reference = self._original.variant() if self._random else self._reference
-        return reference.run(case[2])[0]
+        _, _, feeds = case
+        if (expected := self._references.get(feeds)) is None:
+            reference = self._original.variant() if self._random else self._reference
+            expected = reference.run(feeds)[0]
+            self._references.add(feeds, expected)
+        return expected
