@@ -1,4 +1,4 @@
-#include "kernels/scatter_reduce.h"
+#include "kernels/scatter/scatter_reduce.h"
 
 #include "base/op.h"
 
