@@ -17,6 +17,7 @@ _MAX_MATCHED_KEPT = 300  # an image's matched boxes are kept only to be drawn
 _MAX_DENSE = 2**24  # larger tables are masks, which have a measure of their own
 _CONFIDENT = 0.3  # a query with such a score is a detection; the others are never shown
 _RESCORED = 3  # tolerances by which its scores may be off, as one of the share that may differ
+_POSITION_SHARE = 0.25  # all of fp16's rtol would let a box at x = 1000 move by 10 pixels
 _FEW = 2  # boxes; near-ties may change so many, though they be all
 _MAX_WORK = 2_000_000  # pairs of an image's unpaired boxes to look at; the rest are only counted
 
@@ -81,6 +82,7 @@ class SetComparison:
             criteria.tolerance(self._scored) if self._scored else None,
             criteria.score_thresholds,
             criteria.iou_thresholds,
+            _POSITION_SHARE if criteria.goes_by_scale(layout.boxes.output) else 1,
         )
         self._boxes: list[Box] = []
         self._unmatched = {"A": 0, "B": 0}
@@ -139,6 +141,10 @@ class SetComparison:
             if left.scores[i] >= _CONFIDENT:
                 self._flipped += 1
                 if self._is_lost(left[i : i + 1], *context):
+                    self._lost.append(self._boxes[-1])
+            elif not self._scored:  # it may be confident, which only a run without ties shows
+                self._flipped += 1
+                if self._criteria.flips == "none":
                     self._lost.append(self._boxes[-1])
 
     def _record(

@@ -57,6 +57,7 @@ class Matcher:
     corner_tolerance: Boxes this close match whatever their IoU, which thin ones never reach.
     score_tolerance: None where there are no scores.
     iou_thresholds: Those of the model's NMS; None where they are not known.
+    position_share: How much of a corner's distance from 0, in pixels, widens its tolerance.
     """
 
     least_iou: float
@@ -64,6 +65,7 @@ class Matcher:
     score_tolerance: Tolerance | None
     score_thresholds: tuple[float, ...]
     iou_thresholds: tuple[float, ...] | None = None
+    position_share: float = 1.0
 
     def pair(self, a: Detections, b: Detections) -> np.ndarray:
         """For each detection of A the index of its partner in B, or -1: as many pairs as exist."""
@@ -194,7 +196,10 @@ class Matcher:
         return self.corner_tolerance.allowed(longest)
 
     def _same_place(self, a: Detections, b: Detections) -> np.ndarray:
+        places = np.abs(np.nan_to_num(a.corners, posinf=0, neginf=0))
+        places = np.maximum(places.clip(max=1), self.position_share * places)
+        allowed = np.maximum(self._slack(a.corners), self.corner_tolerance.allowed(places))
         with np.errstate(invalid="ignore"):
-            close = np.abs(a.corners - b.corners) <= self._slack(a.corners)
-        close = (close | self.corner_tolerance.close(a.corners, b.corners)).all(axis=1)
+            close = np.abs(a.corners - b.corners) <= allowed
+        close = (close | Tolerance(0, 0).close(a.corners, b.corners)).all(axis=1)
         return close | (iou(a.corners, b.corners) >= self.least_iou)

@@ -6,6 +6,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 from onnx2trt_plugins import compare, rewrite
+from onnx2trt_plugins.compare.criteria import Criteria
+from onnx2trt_plugins.compare.outputs import compare_outputs
 from onnx2trt_plugins.model.emulation import Variant
 from onnx2trt_plugins.model.io import onnx_file
 from onnx2trt_plugins.passes.precision import heads
@@ -227,3 +229,27 @@ def test_heads_that_a_rewrite_joined_are_found(tmp_path):
     bias.CopyFrom(numpy_helper.from_array(values, bias.name))
     onnx.save(proto, half)
     assert not compare(source, half, **shapes)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_small_box_far_from_the_origin_may_not_move(precision):
+    def passes(shift):
+        boxes = np.float32([[1000, 1000, 1020, 1020]])
+        a = {"boxes": boxes, "scores": np.float32([0.9])}
+        return all(compare_outputs(a, a | {"boxes": boxes + shift}, Criteria(precision)))
+
+    assert passes(1) and not passes(8 if precision == "fp16" else 80)
+
+
+def test_near_ties_do_not_hide_one_wrong_box_that_has_no_score(tmp_path):
+    source, half = detector(tmp_path / "a.onnx", proposes=False), tmp_path / "b.onnx"
+    proto = onnx.load(source)
+    del proto.graph.output[1:]
+    onnx.save(proto, source)
+    given = near_ties(proposes=False)
+    given["x"][:, 0] += np.arange(ROWS) % 4 / 10
+    given["x"][:4, 0] = 1 + np.arange(4) * 1e-6
+    assert rewrite(source, half, fp16=True, inputs=given).multiply_adds == {"fp16": 1}
+    assert compare(source, half, inputs=given)
+    plant(half, "boxes", np.float32([12, 12, 12, 12]))
+    assert not compare(source, half, inputs=given)
