@@ -66,6 +66,8 @@ class Option:
 
     def read(self, value: Any) -> Any:
         """A keyword's value, however it was spelt, in the one form that the work gets."""
+        if isinstance(value, str) and self.parse is not str:
+            value = self.from_texts([value])
         value = self._normalized(self.default if value is None else value)
         if value is None or self.check is None:
             return value

@@ -81,3 +81,11 @@ def test_each_precision_has_default_tolerances():
 def test_python_callers_get_the_checks_of_the_command_line(keywords, message):
     with pytest.raises(UsageError, match=message):
         read_keywords(keywords, options.ConvertKeywords)
+
+
+def test_python_callers_may_give_a_value_as_it_is_typed():
+    typed = {"atol": "boxes=0.003", "image_size": "480x640", "mean": "1,2,3", "seed": "7"}
+    values = read_keywords(typed, options.CompareKeywords)
+    assert [values[key] for key in typed] == [{"boxes": 0.003}, (480, 640), (1, 2, 3), 7]
+    with pytest.raises(UsageError, match="'wide' does not fit HxW"):
+        read_keywords({"image_size": "wide"}, options.CompareKeywords)
