@@ -12,7 +12,7 @@ from onnx2trt_plugins import scratch
 from onnx2trt_plugins.api import diagnosis, output_sizes, parser_input
 from onnx2trt_plugins.api.command_line import convert_command
 from onnx2trt_plugins.api.destination import Destination
-from onnx2trt_plugins.api.job import Job, load_job
+from onnx2trt_plugins.api.job import Job, load_job, rare_collections
 from onnx2trt_plugins.api.keywords import (
     Values,
     check_inputs_are_used,
@@ -38,6 +38,7 @@ from onnx2trt_plugins.model.shape_options import lacking_shapes
 from onnx2trt_plugins.ops import OPS
 
 
+@rare_collections()
 def convert(
     model: PathLike, output: PathLike | None = None, **keywords: Unpack[ConvertKeywords]
 ) -> Report:

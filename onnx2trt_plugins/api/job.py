@@ -37,7 +37,7 @@ _YOUNG_OBJECTS = 500_000
 
 
 @contextmanager
-def _rare_collections() -> Iterator[None]:
+def rare_collections() -> Iterator[None]:
     """A graph is many long-lived objects: searching them for garbage takes a sixth of a run."""
     before = gc.get_threshold()
     if not 0 < before[0] < _YOUNG_OBJECTS:  # the caller's own choice, or another thread's turn
@@ -62,7 +62,6 @@ class Job:
     own: OwnPlugins
     calibration: "InputCalibration | None" = None
 
-    @_rare_collections()
     def rewrite(self, report: Report) -> None:
         """Rewrites the model in place. Nodes go to the user's plugins only in `finish`."""
         report.backend, report.profiles = self.options.backend, self.profiles.shapes
@@ -107,7 +106,6 @@ class Job:
             if op not in report.plugins:
                 raise ConversionError(f"--require {op}: {_why_none(op, report)}")
 
-    @_rare_collections()
     def save(self, path: PathLike, report: Report) -> None:
         onnx_file.save(self.model, path)
         report.onnx = str(path)
@@ -124,7 +122,6 @@ class Job:
         return [library_path()] if any(map(is_plugin, all_nodes(self.model.graph))) else []
 
 
-@_rare_collections()
 def load_job(path: PathLike, values: Values, outputs: Sequence[PathLike | None] = ()) -> Job:
     """Does every quick check, so that a wrong call fails before the slow work."""
     outputs = [*outputs, values["report"]]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from typing_extensions import Unpack
 
-from onnx2trt_plugins.api.job import load_job
+from onnx2trt_plugins.api.job import load_job, rare_collections
 from onnx2trt_plugins.api.keywords import check_inputs_are_used, read_keywords
 from onnx2trt_plugins.api.options import (
     RewriteKeywords,
@@ -15,6 +15,7 @@ from onnx2trt_plugins.backends import ENGINE_SUFFIXES
 from onnx2trt_plugins.errors import UsageError
 
 
+@rare_collections()
 def rewrite(model: PathLike, output: PathLike, **keywords: Unpack[RewriteKeywords]) -> Report:
     """Writes the model with plugin nodes. Without `backend` the file suits both back ends.
 
