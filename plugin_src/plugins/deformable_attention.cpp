@@ -1,8 +1,7 @@
-#include "kernels/attention/attention.h"
-
 #include <cmath>
 
 #include "base/op.h"
+#include "kernels/attention/attention.h"
 
 namespace onnx2trt_plugins {
 namespace {
