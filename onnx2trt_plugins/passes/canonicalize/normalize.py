@@ -127,10 +127,28 @@ def _fold(ctx: Context, node: Node) -> bool:
     for fact in facts:
         if fact.source != Source.CONSTANT or fact.size > SMALL or fact.value is None:
             return False
+    if any(_misleads_inference(ctx, tensor) for tensor in node.outputs):
+        return False
     for tensor, fact in zip(list(node.outputs), facts, strict=True):
         constant = gs.Constant(ctx.model.names.fresh(tensor.name), np.array(fact.value))
         Editor(ctx, CONSTANT_FOLDING).substitute(tensor, constant)
     return True
+
+
+def _misleads_inference(ctx: Context, tensor: Tensor) -> bool:
+    """Scales from which, once stored, ONNX would infer another size than a Resize gives.
+
+    It multiplies in float64, and ONNX Runtime then plans memory for the wrong size.
+    """
+    for node in tensor.outputs:
+        if g.is_standard(node, "Resize") and g.optional_input(node, 2) is tensor:
+            sizes = [
+                size for size in ctx.facts[node.inputs[0]].shape or () if isinstance(size, int)
+            ]
+            products = np.outer(np.array(sizes, np.float64), np.array(ctx.facts[tensor].value))
+            if (np.floor(products) != np.floor(products.astype(np.float32))).any():
+                return True
+    return False
 
 
 def _changes_nothing(ctx: Context, node: Node) -> bool:

@@ -126,3 +126,14 @@ def test_a_stale_size_inside_a_branch_is_dropped():
                    else_branch = b () => (float[?] q) { q = Abs(x) }> }"""
     result = rewrite(parse(text))
     assert result.only("Neg").outputs[0].shape == [None]
+
+
+@pytest.mark.parametrize(("scale", "folded"), [(0.9, False), (0.5, True)])
+def test_scales_stay_computed_where_onnx_would_infer_another_size(scale, folded):
+    text = """m (float[1,2,7,10] x, bool c) => (float[?,?,?,?] y) {
+        scales = Concat<axis=0>(ones, rest) r = Resize<mode="linear">(x, , scales)
+        y = If(c) <then_branch = t () => (float[?,?,?,?] a) { a = Neg(r) },
+                   else_branch = e () => (float[?,?,?,?] b) { b = Relu(r) }> }"""
+    result = rewrite(parse(text, ones=np.float32([1, 1]), rest=np.float32([1, scale])))
+    assert result.ops["Concat"] == (0 if folded else 1)
+    result.agrees(x=normal(1, 2, 7, 10), c=np.array(True))
