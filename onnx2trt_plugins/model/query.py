@@ -128,6 +128,12 @@ def bottom_up(
     return results[tensor.name]
 
 
+def is_scalar(facts: Facts, tensor: Tensor | None, number: float) -> bool:
+    """Whether it is known to be this number, with no axes."""
+    value = None if tensor is None else facts[tensor].value
+    return value is not None and value.ndim == 0 and value.item() == number
+
+
 def upper_bound(facts: Facts, tensor: Tensor) -> float:
     """A number that no element of an integer tensor exceeds, such as the k of `min(k, n)`.
 

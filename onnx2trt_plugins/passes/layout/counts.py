@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.graph import Node, Tensor
-from onnx2trt_plugins.model.query import RESHAPES, skip_back
+from onnx2trt_plugins.model.query import RESHAPES, is_scalar, skip_back
 from onnx2trt_plugins.ops import op_of
 from onnx2trt_plugins.passes.context import Context
 from onnx2trt_plugins.passes.edit import Edit
@@ -45,7 +45,11 @@ def _drop_clamps(ctx: Context) -> None:
             continue
         count, least = floor.inputs
         stage = _stage_of(count)
-        if stage is None or not _is_zero(ctx, least) or not _is_slots(ctx, node.inputs[1], stage):
+        if (
+            stage is None
+            or not is_scalar(ctx.facts, least, 0)
+            or not _is_slots(ctx, node.inputs[1], stage)
+        ):
             continue
         if not ctx.is_output(node.outputs[0]):
             Editor(ctx, WITHIN_SLOTS).substitute(node.outputs[0], count)
@@ -59,16 +63,11 @@ def _stage_of(count: Tensor) -> Node | None:
     return node if node.outputs[_COUNT_OUTPUTS[node.op]] is counts else None
 
 
-def _is_zero(ctx: Context, tensor: Tensor) -> bool:
-    value = ctx.facts[tensor].value
-    return value is not None and value.ndim == 0 and value.item() == 0
-
-
 def _is_slots(ctx: Context, size: Tensor, stage: Node) -> bool:
     """Whether it is `int32(len(output[image]))`, which follows a later `--set` of the slots."""
     cast = g.producer(size)
     length = g.producer(cast.inputs[0]) if g.is_standard(cast, "Cast") else None
-    if not g.is_standard(length, "Gather") or not _is_zero(ctx, length.inputs[1]):
+    if not g.is_standard(length, "Gather") or not is_scalar(ctx.facts, length.inputs[1], 0):
         return False
     shape = g.producer(length.inputs[0])
     if not g.is_standard(shape, "Shape") or shape.attrs.get("start"):

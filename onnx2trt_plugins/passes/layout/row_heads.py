@@ -14,7 +14,7 @@ import onnx_graphsurgeon as gs
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.evaluate import Array
 from onnx2trt_plugins.model.graph import Node, Tensor
-from onnx2trt_plugins.model.query import skip_back, sole_reader
+from onnx2trt_plugins.model.query import is_scalar, skip_back, sole_reader
 from onnx2trt_plugins.ops import op_of
 from onnx2trt_plugins.ops.box_detections import BoxDetections
 from onnx2trt_plugins.passes.context import Context
@@ -166,7 +166,7 @@ def _from_corners(ctx: Context, center: Tensor, size: Tensor, axis: int) -> Tens
     half = _other_operand(total, near)
     product = None if half is None else g.producer(half)
     factor = _other_operand(product, size) if g.is_standard(product, "Mul") else None
-    if not _is_scalar(ctx, factor, 0.5):
+    if not is_scalar(ctx.facts, factor, 0.5):
         return None
     boxes = _source_of_column(ctx, near, axis)
     return boxes if boxes is _source_of_column(ctx, far, axis + 2) else None
@@ -179,15 +179,10 @@ def _other_operand(node: Node, tensor: Tensor) -> Tensor | None:
     return left if right is tensor else None
 
 
-def _is_scalar(ctx: Context, tensor: Tensor | None, number: float) -> bool:
-    value = None if tensor is None else ctx.facts[tensor].value
-    return value is not None and value.ndim == 0 and value.item() == number
-
-
 def _source_of_column(ctx: Context, tensor: Tensor, column: int) -> Tensor | None:
     node = g.producer(tensor)
     if not g.is_standard(node, "Gather") or node.attrs.get("axis") not in (1, -1):
         return None
     boxes = ctx.facts[node.inputs[0]]
     is_list = boxes.dtype == np.float32 and (boxes.shape or ())[1:] == (4,)
-    return node.inputs[0] if is_list and _is_scalar(ctx, node.inputs[1], column) else None
+    return node.inputs[0] if is_list and is_scalar(ctx.facts, node.inputs[1], column) else None
