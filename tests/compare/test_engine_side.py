@@ -4,16 +4,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
-import polygraphy.backend.trt
 import pytest
-from polygraphy.datatype import DataType
 
 from onnx2trt_plugins.compare import comparison as comparing
 from onnx2trt_plugins.compare.criteria import Criteria
 from onnx2trt_plugins.compare.feeds import Data
-from onnx2trt_plugins.engine import trt_import
 from onnx2trt_plugins.errors import UsageError
 from onnx2trt_plugins.model.cpu_session import Session
+from tests.compare.engine_stand_in import install_engine
 from tests.compare.models import write
 
 PROFILES = [[(1, 2), (2, 2), (3, 2)], [(4, 2), (5, 2), (9, 2)]]
@@ -47,12 +45,7 @@ def run(tmp_path, monkeypatch):
             assert self.low <= feeds["x"].shape <= self.high
             return {"y": self.session.run(feeds)[0] * np.float32(engine.factor)}
 
-    trt = SimpleNamespace(TensorIOMode=SimpleNamespace(INPUT="in"))
-    from_dtype = DataType.from_dtype
-    monkeypatch.setattr(DataType, "from_dtype", lambda dtype, source=None: from_dtype(dtype))
-    monkeypatch.setattr(trt_import, "start", lambda libraries: trt)
-    monkeypatch.setattr(polygraphy.backend.trt, "engine_from_bytes", lambda data: engine)
-    monkeypatch.setattr(polygraphy.backend.trt, "TrtRunner", Runner)
+    install_engine(monkeypatch, engine, Runner)
 
     def compare(name="m [fp32]", factor=1, opt=None):
         engine.name, engine.factor = name, factor

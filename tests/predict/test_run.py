@@ -16,14 +16,14 @@ import onnx
 import polygraphy.backend.trt
 import pytest
 from PIL import Image
-from polygraphy.datatype import DataType
 
 import onnx2trt_plugins
 from onnx2trt_plugins.api import run as api
-from onnx2trt_plugins.engine import child, gpu, trt_import
+from onnx2trt_plugins.engine import child, gpu
 from onnx2trt_plugins.model.cpu_session import Session
 from tests import samples
 from tests.cli.run import COMMAND, environment, run
+from tests.compare.engine_stand_in import install_engine
 from tests.compare.models import write
 
 PATCH = (40, 20, 120, 60)
@@ -366,12 +366,7 @@ def engine(monkeypatch):
         def infer(self, feeds):
             return {"y": session.run(feeds)[0]}
 
-    trt = SimpleNamespace(TensorIOMode=SimpleNamespace(INPUT="in"))
-    from_dtype = DataType.from_dtype
-    monkeypatch.setattr(DataType, "from_dtype", lambda dtype, source=None: from_dtype(dtype))
-    monkeypatch.setattr(trt_import, "start", lambda libraries: trt)
-    monkeypatch.setattr(polygraphy.backend.trt, "engine_from_bytes", lambda data: loaded)
-    monkeypatch.setattr(polygraphy.backend.trt, "TrtRunner", Runner)
+    install_engine(monkeypatch, loaded, Runner)
 
 
 def test_an_engine_at_its_opt_shape(engine, monkeypatch):
