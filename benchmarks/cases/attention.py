@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 
 from benchmarks.case import Case, Peer, Trial, compiled, log_uniform, misaligned, pick
 from benchmarks.scenes import DEVICE
-from benchmarks.targets import on_hopper
+from benchmarks.targets import faster, on_hopper
 from onnx2trt_plugins.ops import DeformableAttention
 
 Sizes = Sequence[tuple[int, int]]
@@ -58,11 +59,13 @@ def trial(
     points: tuple[int, ...] = (),
     fused: bool = False,
     odd: bool = False,
+    layers: int = 1,
     compile_too: bool = True,
 ) -> Trial:
     """With no number of queries, each cell has one that samples near it; others sample anywhere.
 
     `fused` takes in the softmax and the references, and has the levels' sizes as an input.
+    With several `layers`, ours reads its heads among those of all; the peers get them alone.
     """
     points, cells = points or (4,) * len(sizes), centres(sizes)
     shape = batch, queries or len(cells), heads, sum(points)
@@ -92,7 +95,13 @@ def trial(
     peers = [Peer("torch", partial(run, *inputs), check)]
     if compile_too:
         peers.append(compiled(torch_attention, op, sizes, *inputs, check=check))
-    return Trial(op, [*inputs, np.array(sizes)] if fused else inputs, peers)
+    ours = [*inputs, np.array(sizes)] if fused else inputs
+    if layers == 1:
+        return Trial(op, ours, peers)
+    shared = torch.cat([torch.randn_like(values) for _ in range(layers - 1)] + [values], 2)
+    own = replace(op, heads=((layers - 1) * heads, layers * heads))
+    floor = sum(x.nbytes for x in inputs) + values[:, :1].nbytes * shape[1]
+    return Trial(own, [shared, *ours[1:]], peers, floor_bytes=floor)
 
 
 CASES = [
@@ -103,6 +112,15 @@ CASES = [
         ("decoder-f16", partial(trial, DECODER, torch.float16, 300), 1, 7.5),
         ("decoder-f16", partial(trial, DECODER, torch.float16, 300), 8, 15.5),
     ]
+] + [
+    Case(
+        "attention-decoder-shared-f16",
+        partial(trial, DECODER, torch.float16, 300, batch=batch, layers=6),
+        faster(2),
+        batch,
+        compiles=True,
+    )
+    for batch in (1, 8)
 ]
 
 
@@ -120,6 +138,7 @@ def sweep(rng: np.random.Generator) -> Iterator[Case]:
             "heads": pick(rng, (1, 6, 8, 8, 16)),
             "width": pick(rng, (12, 16, 32, 32, 64)),
             "points": tuple(pick(rng, (2, 3, 4, 6)) for _ in sizes),
+            "layers": pick(rng, (1, 1, 3, 6)),
         }
         fused, odd = (bool(flag) for flag in rng.random(2) < [0.5, 0.15])
         words = ", ".join(f"{key} {value}" for key, value in options.items())

@@ -13,7 +13,7 @@ from onnx2trt_plugins.model.builder import Builder
 from onnx2trt_plugins.model.graph import Tensor
 from onnx2trt_plugins.ops import _examples
 from onnx2trt_plugins.ops._functional import dim, shaped
-from onnx2trt_plugins.ops.attributes import Choice, Range, Structural, require
+from onnx2trt_plugins.ops.attributes import Choice, Length, Range, Structural, require
 from onnx2trt_plugins.ops.base import Example, Op
 
 MAX_LEVELS = 8
@@ -50,6 +50,8 @@ class DeformableAttention(Op):
     level for a point, in the box's width and height for a box."""
     offset_scales: tuple[float, ...] = ()
     """With `reference`, a factor for the offsets on each level; 1 if left out."""
+    heads: Annotated[tuple[int, ...], Length(0, 2), Range(0), Structural()] = ()
+    """The start and end of the heads to read, where the values hold those of several layers."""
 
     fp16_outputs = True
 
@@ -65,6 +67,7 @@ class DeformableAttention(Op):
         )
         require(all(map(math.isfinite, self.offset_scales)), "offset_scales must be finite")
         require(self.reference != "none" or not self.offset_scales, "offset_scales needs reference")
+        require(not self.heads or self.heads[0] < self.heads[1], "heads must end after its start")
 
     @classmethod
     def example(cls, rng: np.random.Generator) -> Example:
@@ -77,7 +80,8 @@ class DeformableAttention(Op):
         return (0, 2) if self.reference == "none" else (0, 1, 2)
 
     def body(self, b: Builder, *inputs: Tensor) -> Sequence[Tensor]:
-        values, locations, weights = (b.cast(tensor, np.float32) for tensor in inputs[:3])
+        own = b.Slice(inputs[0], self.heads[:1], self.heads[1:], [2]) if self.heads else inputs[0]
+        values, locations, weights = (b.cast(x, np.float32) for x in (own, *inputs[1:3]))
         if self.softmax:
             weights = b.Softmax(weights, axis=3)
         given = b.tensor(self.level_sizes) if self.level_sizes else b.cast(inputs[-1], np.int64)

@@ -159,6 +159,7 @@ PASSES: list[Step] = [
     KeepsFacts(Pass("layout.half_pads", "DynamicPad")),
     KeepsFacts(Pass("layout.channels_last:heads", *_BOX_STAGES, "AnchorDecode", "TopKDecode")),
     KeepsFacts(Pass("layout.row_heads", "BoxDetections")),
+    KeepsFacts(Pass("layout.shared_values", "DeformableAttention")),
     KeepsFacts(Pass("layout.counts", *_BOX_STAGES)),
     KeepsFacts(Pass("legalize.own_workspace", when=_has_plugins)),
     KeepsFacts(Pass("legalize.shape_checks:add")),

@@ -160,7 +160,7 @@ struct BoxDetections : SuppressingOp {
     if (columns.empty()) return call;
     const Tensor both = call.in[0];
     const auto part = [&](int64_t first, int64_t count) {
-      char* const data = both.data ? both.as<char>() + first * (both.isHalf() ? 2 : 4) : nullptr;
+      char* const data = both.data ? both.as<char>() + first * both.elementSize() : nullptr;
       return Tensor{{3, {both.dim(0), both.dim(1), count}}, both.type, data};
     };
     call.in[0] = part(0, columns[0]);

@@ -9,7 +9,7 @@ namespace {
 FloatInput floats(const Tensor& tensor) { return {tensor.data, tensor.isHalf()}; }
 
 struct DeformableAttention : Op {
-  std::vector<int> points, levelSizes;
+  std::vector<int> points, levelSizes, heads;
   bool softmax = false;
   std::string reference = "none";
   std::vector<float> offsetScales;
@@ -26,6 +26,7 @@ struct DeformableAttention : Op {
     fields.optional("softmax", softmax);
     fields.optional("reference", reference);
     fields.optional("offset_scales", offsetScales);
+    fields.optional("heads", heads);
   }
 
   void check() const override {
@@ -47,6 +48,8 @@ struct DeformableAttention : Op {
       require(std::isfinite(scale), "offset_scales must be finite");
     require(chosenReference() != Reference::kNone || offsetScales.empty(),
             "offset_scales needs reference");
+    require(heads.empty() || (heads.size() == 2 && heads[0] >= 0 && heads[0] < heads[1]),
+            "heads must be a start of 0 or more, and a larger end");
   }
 
   void signature(Signature& signature) const override {
@@ -59,7 +62,23 @@ struct DeformableAttention : Op {
   }
 
   Shapes outputShapes(const ShapeCall& call) const override {
-    return {Shape{call.in[0][0], call.in[1][1], call.in[0][2], call.in[0][3]}};
+    return {Shape{call.in[0][0], call.in[1][1], call.in[1][2], call.in[0][3]}};
+  }
+
+  void describeValues(const Tensor& values, AttentionArgs& args) const {
+    args.images = values.dim32(0);
+    args.cells = values.dim32(1);
+    args.heads = args.cellHeads = values.dim32(2);
+    args.headWidth = values.dim32(3);
+    require(args.cells <= kMaxAttentionCells, "values has over ", kMaxAttentionCells, " cells");
+    toInt(values.size(1), "the size of one image's values");
+    args.values = floats(values);
+    if (heads.empty()) return;
+    require(heads[1] <= args.cellHeads, "heads ends at ", heads[1], ", but values has ",
+            args.cellHeads);
+    args.heads = heads[1] - heads[0];
+    const int64_t skipped = int64_t{heads[0]} * args.headWidth * values.elementSize();
+    args.values.data = static_cast<const char*>(values.data) + skipped;
   }
 
   void describeLevels(const Call& call, AttentionArgs& args) const {
@@ -90,19 +109,13 @@ struct DeformableAttention : Op {
   }
 
   void run(const Call& call) const override {
-    const Tensor &values = call.in[0], &locations = call.in[1], &weights = call.in[2];
+    const Tensor &locations = call.in[1], &weights = call.in[2];
     AttentionArgs args{};
-    args.images = values.dim32(0);
-    args.cells = values.dim32(1);
-    args.heads = values.dim32(2);
-    args.headWidth = values.dim32(3);
+    describeValues(call.in[0], args);
     args.queries = locations.dim32(1);
-    require(args.cells <= kMaxAttentionCells, "values has over ", kMaxAttentionCells, " cells");
-    toInt(values.size(1), "the size of one image's values");
     describeLevels(call, args);
     locations.expect("locations", {args.images, args.queries, args.heads, args.points, 2});
     weights.expect("weights", {args.images, args.queries, args.heads, args.points});
-    args.values = floats(values);
     args.locations = floats(locations);
     args.weights = floats(weights);
     args.softmax = softmax;

@@ -73,6 +73,16 @@ def test_huge_masked_and_nan_logits(levels, queries, dtype):
     assert np.isnan(output).sum() == np.isnan(output[0, 5, 1]).sum() == 32
 
 
+@each_type
+@each_kernel
+@pytest.mark.parametrize("shape", [(2, 8, 32), (2, 3, 64), (3, 2, 5)])
+@pytest.mark.parametrize(("before", "after"), [(0, 8), (1, 2), (16, 0)])
+def test_it_reads_only_its_own_heads(before, after, shape, queries, dtype):
+    op, inputs = plain_case(PYRAMID, queries, dtype, shape)
+    shared = cases.among_other_heads(op, inputs, before, after)
+    assert_exact_to_rounding(*shared, cases.expected(op, inputs))
+
+
 @pytest.mark.parametrize("queries", [1, 511, 512, 513, 1023, 1024, 1025])
 @each_type
 def test_query_counts_where_the_kernel_changes(dtype, queries):

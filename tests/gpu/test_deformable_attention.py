@@ -82,6 +82,12 @@ def test_no_queries():
     assert run_plugin(op, [values, locations[:, :0], weights[:, :0]])[0].shape == (1, 0, 2, 8)
 
 
+def test_heads_that_the_values_lack_are_refused():
+    op, inputs = example()
+    with pytest.raises(host.PluginError, match="heads ends at 3, but values has 2"):
+        run_plugin(dataclasses.replace(op, heads=(1, 3)), inputs)
+
+
 def test_too_few_cells_are_refused():
     op, (values, locations, weights) = example()
     with pytest.raises(host.PluginError, match="the levels have 26 cells, but values has 25"):

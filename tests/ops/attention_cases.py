@@ -1,5 +1,7 @@
 """Random DeformableAttention nodes with inputs, and what they should give."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from onnx2trt_plugins.ops import DeformableAttention
@@ -41,6 +43,12 @@ def draw(seed, queries=None, *, sizes=None, points=(1, 3, 4, 4, 6, 19), shape=No
     if not op.level_sizes:
         inputs.append(sizes.astype(rng.choice([np.int32, np.int64])))
     return op, inputs
+
+
+def among_other_heads(op, inputs, before, after):
+    """The same work, on values that also hold other layers' heads. Those are NaN."""
+    values = np.pad(inputs[0], [(0, 0), (0, 0), (before, after), (0, 0)], constant_values=np.nan)
+    return replace(op, heads=(before, before + inputs[0].shape[2])), [values, *inputs[1:]]
 
 
 def tolerance(values):

@@ -23,6 +23,13 @@ def test_the_body_is_the_weighted_sum_of_bilinear_samples(seed):
     np.testing.assert_allclose(output, cases.expected(op, inputs), atol=cases.tolerance(output))
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_it_reads_only_its_own_heads(seed):
+    op, inputs = cases.draw(seed)
+    output = run(*cases.among_other_heads(op, inputs, seed, 2 - seed))
+    np.testing.assert_array_equal(output, run(op, inputs))
+
+
 def test_a_location_is_x_then_y_and_the_border_is_half_outside():
     values = np.float32([1, 2, 3, 4, 5, 6]).reshape(1, 6, 1, 1)
     locations = np.float32([[5 / 6, 1 / 4], [1 / 2, 1 / 2], [1, 3 / 4]]).reshape(1, 3, 1, 1, 2)

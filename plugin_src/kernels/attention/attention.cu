@@ -5,6 +5,7 @@
 
 #include "kernels/attention/attention.h"
 #include "kernels/attention/sampling.cuh"
+#include "kernels/attention/softmax.cuh"
 #include "kernels/attention/special_cases.h"
 #include "kernels/channels.cuh"
 #include "kernels/chunks.cuh"
@@ -83,18 +84,19 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   if (threadIdx.x < 32) tabulateLevels(args, levels);
   __syncthreads();
 
-  const uint32_t cellValues = args.heads * args.headWidth;
+  const uint32_t cellValues = args.cellHeads * args.headWidth;
   const T* values = static_cast<const T*>(args.values.data) +
                     uint64_t{blockIdx.z} * args.cells * cellValues +
                     (head * args.headWidth + channel);
   asm("" : "+l"(values));  // or the compiler redoes this sum for every load
   const int ownPoint = (lane << plan.sliceBits) + slice;  // in each round
+  // There may be more points than a team can hold, so the softmax divides the sums at the end.
   float largest = -INFINITY, total = 0.0f;
   if (args.softmax) {
 #pragma unroll 1
     for (int point = ownPoint; point < args.points; point += team)
       largest = fmaxf(largest, weights[point]);
-    largest = acrossLanes(largest, team, [](float a, float b) { return fmaxf(a, b); });
+    largest = largestAcross(largest, team);
   }
 
   ChannelSums<T, Count> sums;
@@ -140,9 +142,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 #pragma unroll
     for (float& sum : sums.sums) sum += __shfl_xor_sync(kAllLanes, sum, distance);
   }
-  if (args.softmax) {
-    sums.scale(__fdividef(1.0f, acrossLanes(total, team, [](float a, float b) { return a + b; })));
-  }
+  if (args.softmax) sums.scale(inverseOfSumAcross(total, team));
   if (stores) sums.store(static_cast<T*>(args.output) + uint64_t{item} * args.headWidth + channel);
 }
 

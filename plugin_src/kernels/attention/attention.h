@@ -28,7 +28,8 @@ struct AttentionLevel {
 
 struct AttentionArgs {
   int32_t images, cells, heads, headWidth, queries, points;
-  FloatInput values;     // [images, cells, heads, headWidth]
+  int32_t cellHeads;     // from one cell of the values to the next; at least `heads`
+  FloatInput values;     // [images, cells, cellHeads, headWidth], from the first head to read
   FloatInput locations;  // [images, queries, heads, points, 2]
   FloatInput weights;    // [images, queries, heads, points]
   bool softmax;

@@ -2,6 +2,7 @@
 // bytes of every corner of a few. So little work is two trips to memory and the instructions around
 // them, of which this has half as many as the kernel for any sizes.
 #include "kernels/attention/sampling.cuh"
+#include "kernels/attention/softmax.cuh"
 #include "kernels/attention/special_cases.h"
 #include "kernels/channels.cuh"
 #include "kernels/chunks.cuh"
@@ -59,21 +60,16 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerSm)
   while (point >= level.pointsEnd) level = levels[++levelIndex];
   const Frame frame = frameOf<true>(args, query, levelIndex, level);
   const float2 at = frame.place(locations.convert(locationBits));
-  float weight = weights.convert(weightBits).x;
-  if (args.softmax) {
-    const float largest =
-        acrossLanes(weight, kMaxPoints, [](float a, float b) { return fmaxf(a, b); });
-    weight = lane == point ? __expf(weight - largest) : 0.0f;
-    weight =
-        __fdividef(weight, acrossLanes(weight, kMaxPoints, [](float a, float b) { return a + b; }));
-  }
-  const Corners own = locate(level, at, weight, heads.value * kLanes);
+  float weight[] = {weights.convert(weightBits).x};
+  if (args.softmax) softmaxAcross(weight, kMaxPoints, lane == point);
+  const Corners own = locate(level, at, weight[0], args.cellHeads * kLanes);
   if (lane < kMaxPoints) located[warp][lane] = lane == point ? own : Corners::none();
   __syncwarp();
 
   const uint32_t slice = lane / kLanes, channel = lane % kLanes * kCount;
   const T* values = static_cast<const T*>(args.values.data) +
-                    (uint64_t{blockIdx.z} * args.cells * heads.value + head) * kHeadWidth + channel;
+                    (uint64_t{blockIdx.z} * args.cells * args.cellHeads + head) * kHeadWidth +
+                    channel;
   asm("" : "+l"(values));  // or the compiler redoes this sum for every load
   CornerValues<T, kCount> samples[kTurns];
 #pragma unroll

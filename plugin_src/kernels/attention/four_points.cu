@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "kernels/attention/sampling.cuh"
+#include "kernels/attention/softmax.cuh"
 #include "kernels/attention/special_cases.h"
 #include "kernels/channels.cuh"
 #include "kernels/chunks.cuh"
@@ -131,19 +132,6 @@ struct Team {
   uint32_t cellChunks;
   int firstLevel;
 
-  // Lanes past the last level repeat it, and do not count.
-  __device__ void softmax(float (&weights)[kPoints], bool counts) const {
-    float largest = fmaxf(fmaxf(weights[0], weights[1]), fmaxf(weights[2], weights[3]));
-    largest = acrossLanes(largest, Lanes, [](float a, float b) { return fmaxf(a, b); });
-    float total = 0.0f;
-#pragma unroll
-    for (float& weight : weights) total += weight = __expf(weight - largest);
-    total = acrossLanes(counts ? total : 0.0f, Lanes, [](float a, float b) { return a + b; });
-    const float scale = __fdividef(1.0f, total);
-#pragma unroll
-    for (float& weight : weights) weight *= scale;
-  }
-
   template <bool kCareful>
   __device__ __forceinline__ void locate(uint32_t query, uint32_t item) const {
     const int lane = threadIdx.x % Lanes, levelIndex = min(lane, args.levelCount - 1);
@@ -152,7 +140,7 @@ struct Team {
     loadRow(args.weights, item * args.levelCount + levelIndex, weights);
     const ValueLevel level = levels[levelIndex];
     const Frame frame = frameOf<true>(args, query, levelIndex, level);
-    if (args.softmax) softmax(weights, lane == levelIndex);
+    if (args.softmax) softmaxAcross(weights, Lanes, lane == levelIndex);
     __syncwarp();
     uint32_t cells[kPoints];
 #pragma unroll
@@ -297,10 +285,11 @@ int64_t rangesFor(int64_t queries, int64_t longest, int64_t blocksPerRange) {
 template <typename T, int Lanes>
 void launch(const AttentionArgs& args, cudaStream_t stream) {
   Plan plan{};
-  plan.cellChunks = args.heads * Lanes;
+  plan.cellChunks = args.cellHeads * Lanes;
   plan.queriesAreCells = args.queries == args.cells;
-  plan.prefetches = valuesFitInL2(args) && int64_t{args.queries} * args.points >= args.cells / 4;
-  const int lines = plan.cellChunks / kLanesPerQuery;
+  plan.prefetches = args.cellHeads == args.heads && valuesFitInL2(args) &&
+                    int64_t{args.queries} * args.points >= args.cells / 4;
+  const int lines = args.heads * Lanes / kLanesPerQuery;
   // A share of each level is rounded up.
   const int spare = plan.queriesAreCells ? args.levelCount : 0;
   const int64_t ranges =

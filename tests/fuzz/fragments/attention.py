@@ -31,8 +31,11 @@ class Layer:
     summed: str = "reduce"
     twist: str = ""
 
-    def write(self, w, maps, queries):
-        """Of maps `[N,heads*width,h,w]` and queries `[N,Q,C]`, where C is 4."""
+    def write(self, w, maps, queries, values=None):
+        """Of maps `[N,heads*width,h,w]` and queries `[N,Q,C]`, where C is 4.
+
+        `values` stands in for `memory_of(w, maps)`.
+        """
         n, q = w.size(queries, 0), w.size(queries, 1)
         sides = [(w.size(each, 2), w.size(each, 3)) for each in maps]
         if self.twist == "table_of_sizes":
@@ -46,9 +49,10 @@ class Layer:
             "nearest": {"mode": "nearest"},
             "border": {"padding_mode": "border"},
         }
+        memory = memory_of(w, maps) if values is None else values
         samples = [
             w.GridSample(cells, grid, **settings.get(self.twist, {}))
-            for cells, grid in zip(self._cells(w, maps, sides), grids, strict=True)
+            for cells, grid in zip(self._cells(w, memory, sides), grids, strict=True)
         ]
         samples, weights = self._join(w, samples), self._weights(w, queries, n, q)
         if self.twist == "sum_of_channels":
@@ -79,9 +83,7 @@ class Layer:
         projected = w.Add(w.MatMul(queries, w.weights(4, count)), w.weights(count))
         return w.Reshape(projected, [0, 0, *dims])
 
-    def _cells(self, w, maps, sides):
-        rows = [w.Transpose(w.Reshape(each, [0, 0, -1]), perm=[0, 2, 1]) for each in maps]
-        memory = w.Tanh(w.Concat(*rows, axis=1))
+    def _cells(self, w, memory, sides):
         start, spans = w.tensor(0), []
         for height, width in sides[::-1] if self.twist == "levels_swapped" else sides:
             end = w.Add(start, w.Mul(height, width))
@@ -174,6 +176,21 @@ class Layer:
         return w.Reshape(weights, w.vector(w.Mul(n, self.heads), 1, q, total))
 
 
+def memory_of(w, maps):
+    rows = [w.Transpose(w.Reshape(each, [0, 0, -1]), perm=[0, 2, 1]) for each in maps]
+    return w.Tanh(w.Concat(*rows, axis=1))
+
+
+def _decoder(w, layer, maps, queries):
+    """Layers that each project one memory into their values; gives the sum of their results."""
+    memory, channels, results = memory_of(w, maps), layer.heads * layer.width, []
+    for _ in range(w.choice(2, 3)):
+        bias = w.weights(*w.choice((channels,), (channels,), (1,), (1, channels)))
+        values = w.Add(w.MatMul(memory, w.weights(channels, channels)), bias)
+        results.append(layer.write(w, maps, queries, w.Neg(values) if w.chance(0.1) else values))
+    return w.Sum(*results)
+
+
 def _through_table(w, sides):
     """As RF-DETR: `table[level, 0] = h`."""
     table = np.zeros((len(sides), 2), np.int64)
@@ -202,5 +219,6 @@ def deformable_attention(w):
     channels = layer.heads * layer.width
     sides = [w.choice(("h", "w"), (2, 4), (4, 2), (1, 3), (1, 1)) for _ in range(levels)]
     maps = [w.input(FLOAT, batch, channels, *side) for side in sides]
-    result = layer.write(w, maps, w.input(FLOAT, batch, rows, 4))
+    queries = w.input(FLOAT, batch, rows, 4)
+    result = _decoder(w, layer, maps, queries) if w.chance(0.4) else layer.write(w, maps, queries)
     return w.Reshape(result, [0, -1]).typed(FLOAT, batch, w.fresh())
