@@ -5,8 +5,10 @@ import pytest
 from onnx2trt_plugins.compare import host
 from tests.cuda_device import why_no_gpu
 
-# `make sanitize` sets this: compute-sanitizer sees more when buffers have no guards.
-if os.environ.get("ONNX2TRT_PLUGINS_SANITIZE"):
+SANITIZING = bool(os.environ.get("ONNX2TRT_PLUGINS_SANITIZE"))
+"""`make sanitize` sets this."""
+
+if SANITIZING:  # compute-sanitizer sees more when buffers have no guards
     host.DeviceRun.guard_bytes = 0
 
 

@@ -14,6 +14,7 @@ from onnx2trt_plugins.compare.host import cuda
 from onnx2trt_plugins.ops import OPS
 from onnx2trt_plugins.ops.base import OWN_WORKSPACE_ATTRIBUTE
 from tests.gpu.agreement import assert_same
+from tests.gpu.conftest import SANITIZING
 from tests.plugins import scenarios
 from tests.plugins.scenarios import SIZES
 
@@ -52,6 +53,12 @@ def test_four_contexts_run_on_four_streams_at_once(name):
     contexts = [runs_in_one_context(name, plugin.clone()) for _ in range(4)]
     streams = [cuda.Stream() for _ in contexts]
     start = threading.Barrier(len(contexts))
+    # initcheck can miss a first write while other threads launch, so the first calls go alone.
+    if SANITIZING:
+        for runs in contexts:
+            for run in runs.values():
+                run.enqueue()
+        cuda.synchronize()
 
     def serve(index):
         start.wait()
