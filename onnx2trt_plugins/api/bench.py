@@ -4,8 +4,9 @@ from dataclasses import asdict, dataclass
 
 from typing_extensions import Unpack
 
+from onnx2trt_plugins.api.collector import rare_collections
 from onnx2trt_plugins.api.input_data import files_read, input_data
-from onnx2trt_plugins.api.job import load_job, rare_collections
+from onnx2trt_plugins.api.job import load_job
 from onnx2trt_plugins.api.keywords import read_keywords
 from onnx2trt_plugins.api.options import BenchKeywords
 from onnx2trt_plugins.api.paths import PathLike, check_outputs

@@ -10,9 +10,10 @@ from typing_extensions import Unpack
 
 from onnx2trt_plugins import scratch
 from onnx2trt_plugins.api import diagnosis, output_sizes, parser_input
+from onnx2trt_plugins.api.collector import rare_collections
 from onnx2trt_plugins.api.command_line import convert_command
 from onnx2trt_plugins.api.destination import Destination
-from onnx2trt_plugins.api.job import Job, load_job, rare_collections
+from onnx2trt_plugins.api.job import Job, load_job
 from onnx2trt_plugins.api.keywords import (
     Values,
     check_inputs_are_used,

@@ -7,8 +7,9 @@ from typing_extensions import Unpack
 
 from onnx2trt_plugins import scratch
 from onnx2trt_plugins.api import parser_input
+from onnx2trt_plugins.api.collector import rare_collections
 from onnx2trt_plugins.api.command_line import convert_command
-from onnx2trt_plugins.api.job import load_job, rare_collections
+from onnx2trt_plugins.api.job import load_job
 from onnx2trt_plugins.api.keywords import check_inputs_are_used, read_keywords
 from onnx2trt_plugins.api.options import (
     RewriteKeywords,

@@ -1,9 +1,7 @@
 """The steps that `convert`, `rewrite` and `inspect` share: load, check the options, rewrite."""
 
-import gc
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -32,22 +30,6 @@ from onnx2trt_plugins.passes.pipeline import rewrite_model
 
 if TYPE_CHECKING:
     from onnx2trt_plugins.api.calibration import InputCalibration
-
-_YOUNG_OBJECTS = 500_000
-
-
-@contextmanager
-def rare_collections() -> Iterator[None]:
-    """A graph is many long-lived objects: searching them for garbage takes a sixth of a run."""
-    before = gc.get_threshold()
-    if not 0 < before[0] < _YOUNG_OBJECTS:  # the caller's own choice, or another thread's turn
-        yield
-        return
-    gc.set_threshold(_YOUNG_OBJECTS)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)
 
 
 @dataclass

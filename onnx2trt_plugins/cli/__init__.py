@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from onnx2trt_plugins import __version__
+from onnx2trt_plugins.api.collector import YOUNG_OBJECTS
 from onnx2trt_plugins.cli.printing import complain
 from onnx2trt_plugins.cli.shape_words import join_shapes
 from onnx2trt_plugins.errors import Error, describe
@@ -57,7 +58,7 @@ def _leave(code: int) -> None:
 class _Commands(click.Group):
     def __call__(self, *args: Any, **settings: Any) -> Any:
         """The program's entry."""
-        gc.set_threshold(500_000)  # modules and graphs are many long-lived objects
+        gc.set_threshold(YOUNG_OBJECTS)  # modules and graphs are many long-lived objects
         codes: list[int] = []
         # Handlers run in reverse, so those that the command registers come first.
         atexit.register(lambda: _leave(codes[0]) if codes else None)
