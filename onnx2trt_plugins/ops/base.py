@@ -81,6 +81,8 @@ class Op:
     """It gives the place of a maximum, which a rounding error before it can move."""
     ranked_outputs: ClassVar[tuple[str, ...]] = ()
     """Which of its first outputs are "boxes" and "scores", where it computes what it sorts by."""
+    count_output: ClassVar[int | None] = None
+    """The position of the output that says how many of each image's slots are in use."""
     fp16_outputs: ClassVar[bool] = False
     """Its outputs take the type of `fp16_inputs`. Otherwise it widens those as it loads them."""
 
@@ -120,6 +122,11 @@ class Op:
     @property
     def takes_logits(self) -> bool:
         """Whether it applies an activation to `score_inputs` before any threshold."""
+        return False
+
+    @property
+    def takes_stage_count(self) -> bool:
+        """Whether its last input is a count that may be a box stage's `[1]` as well as a scalar."""
         return False
 
     def row_limit(self) -> OwnLimit | None:

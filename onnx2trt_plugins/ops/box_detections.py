@@ -63,6 +63,8 @@ class BoxDetections(Suppression):
     """With one level of `rows`, and not with `best`: one input, `[N, R, W]`, holds this many deltas
     and then this many scores. Any further values are padding."""
 
+    count_output = 4
+
     def validate(self) -> None:
         super().validate()
         require(self.activation != "softmax" or self.layout == "rows", "softmax needs layout rows")
@@ -98,6 +100,10 @@ class BoxDetections(Suppression):
     @property
     def shortlists_rows(self) -> bool:
         return self.select == "rows"
+
+    @property
+    def takes_stage_count(self) -> bool:
+        return self.count_input
 
     def input_names(self) -> list[str]:
         names = super().input_names()

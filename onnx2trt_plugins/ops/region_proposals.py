@@ -34,6 +34,8 @@ class RegionProposals(Suppression):
     filter_first: bool = False
     """Apply the score and size filters before `pre_n`, and not after it."""
 
+    count_output = 2
+
     def validate(self) -> None:
         super().validate()
         require(self.activation != "softmax", "softmax needs BoxDetections with layout rows")

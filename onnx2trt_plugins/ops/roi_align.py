@@ -76,6 +76,10 @@ class PyramidRoiAlign(Op):
         op = cls(spatial_scales=(0.25,), output_height=3, output_width=3)
         return Example(op, [_examples.boxes(rng, 6), _examples.values(rng, 1, 4, 8, 8)])
 
+    @property
+    def takes_stage_count(self) -> bool:
+        return self.counted
+
     def fp16_inputs(self) -> Sequence[int]:
         return range(1, 1 + len(self.spatial_scales))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.graph import Node, Tensor
 from onnx2trt_plugins.model.query import RESHAPES, is_scalar, skip_back
-from onnx2trt_plugins.ops import op_of
+from onnx2trt_plugins.ops import OPS, op_of
 from onnx2trt_plugins.passes.context import Context
 from onnx2trt_plugins.passes.edit import Edit
 from onnx2trt_plugins.passes.editor import Editor
@@ -15,25 +15,18 @@ from onnx2trt_plugins.passes.layout.swap import swap
 WITHIN_SLOTS = Equivalence("The count of a box stage lies between 0 and its number of slots.")
 ONE_COUNT = Equivalence("Our ops take a count of shape `[1]` as they take a scalar.")
 
-_COUNT_OUTPUTS = {"RegionProposals": 2, "BoxDetections": 4}
-_TAKES_COUNT = {"PyramidRoiAlign": "counted", "BoxDetections": "count_input"}
-"""With this attribute, the last input is a count."""
-
 
 def apply(ctx: Context) -> None:
     _drop_clamps(ctx)
-    for node in ctx.plugins(*_TAKES_COUNT):
-        if node.attrs.get(_TAKES_COUNT[node.op]):
+    for node in ctx.plugins():
+        if op_of(node).takes_stage_count:
             _drop_reshapes(ctx, node)
 
 
 def _drop_reshapes(ctx: Context, node: Node) -> None:
     *others, count = node.inputs
-    stage = _stage_of(count)
-    if stage is None or ctx.facts[count].rank != 0:
-        return
-    counts = stage.outputs[_COUNT_OUTPUTS[stage.op]]
-    if ctx.facts[counts].shape == (1,):
+    counts = _stage_counts(count)
+    if counts is not None and ctx.facts[count].rank == 0 and ctx.facts[counts].shape == (1,):
         edit = Edit(ctx, node.op, node, ctx.scope(node))
         swap(edit, node, op_of(node), [*others, counts], ONE_COUNT)
 
@@ -44,23 +37,24 @@ def _drop_clamps(ctx: Context) -> None:
         if len(node.inputs) != 2 or not g.is_standard(floor, "Max") or len(floor.inputs) != 2:
             continue
         count, least = floor.inputs
-        stage = _stage_of(count)
+        counts = _stage_counts(count)
         if (
-            stage is None
+            counts is None
             or not is_scalar(ctx.facts, least, 0)
-            or not _is_slots(ctx, node.inputs[1], stage)
+            or not _is_slots(ctx, node.inputs[1], g.node_of(counts))
         ):
             continue
         if not ctx.is_output(node.outputs[0]):
             Editor(ctx, WITHIN_SLOTS).substitute(node.outputs[0], count)
 
 
-def _stage_of(count: Tensor) -> Node | None:
+def _stage_counts(count: Tensor) -> Tensor | None:
+    """The box stage's output that this count is taken from."""
     counts = skip_back(count, {*RESHAPES, "Gather"})
     node = g.producer(counts)
-    if not g.is_plugin(node, *_COUNT_OUTPUTS):
+    if not g.is_plugin(node) or (position := OPS[node.op].count_output) is None:
         return None
-    return node if node.outputs[_COUNT_OUTPUTS[node.op]] is counts else None
+    return counts if node.outputs[position] is counts else None
 
 
 def _is_slots(ctx: Context, size: Tensor, stage: Node) -> bool:
