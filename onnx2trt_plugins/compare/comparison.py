@@ -1,6 +1,7 @@
 """Running two files on the same inputs. With an engine, this runs in TensorRT's child process."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -57,6 +58,22 @@ class CompareJob:
     pictures: bool = False
 
 
+class _FailedRun(Exception):
+    """A side that fails to run is a failed check, so that the reports are still written."""
+
+    def __init__(self, letter: str, error: ConversionError) -> None:
+        super().__init__(letter)
+        self.check = Check(letter, "run", False, str(error))
+
+
+@contextmanager
+def _running(letter: str) -> Iterator[None]:
+    try:
+        yield
+    except ConversionError as error:
+        raise _FailedRun(letter, error) from error
+
+
 def run(job: CompareJob) -> Comparison:
     has_engine = is_engine(job.a) or is_engine(job.b)
     with G_LOGGER.verbosity(G_LOGGER.CRITICAL + 1):
@@ -77,7 +94,10 @@ def compare_sides(a: Side, b: Side, job: CompareJob) -> Comparison:
     run_checks = _checker(a, b, criteria, comparison)
     with a, b:
         for name, feeds in cases(inputs, profiles, job.data):
-            checks = run_checks(feeds)
+            try:
+                checks = run_checks(feeds)
+            except _FailedRun as failure:
+                checks = [failure.check]
             case = Case(name, {key: value.shape for key, value in feeds.items()}, checks)
             a_ran = (checks[0].method, checks[0].name) != ("run", "A")
             if sampled and not a_ran:
@@ -123,13 +143,10 @@ def _unexplained(checks: list[Check], case: Case) -> list[str]:
 def _run_both(
     a: Side, b: Side, feeds: Feeds, criteria: Criteria, comparison: Comparison
 ) -> list[Check]:
-    """A side that fails to run is a failed check, so that the reports are still written."""
     outputs = {}
     for letter, side in (("A", a), ("B", b)):
-        try:
+        with _running(letter):
             outputs[letter] = side.run(feeds)
-        except ConversionError as error:
-            return [Check(letter, "run", False, str(error))]
         comparison.engine_ran |= isinstance(side, EngineSide)
     _note_extra(outputs["A"], outputs["B"], comparison)
     return compare_outputs(outputs["A"], outputs["B"], criteria)
@@ -165,18 +182,11 @@ def _run_with_heads(
     stages: list[heads.Stage],
     comparison: Comparison,
 ) -> list[Check]:
-    letter = "A"
-    try:
+    with _running("A"):
         expected = a.run_with(feeds, {})
-        letter = "B"
-        run_b = partial(b.run_with, feeds)
-        checks = TieBreaker(
-            stages, criteria, expected, run_b, partial(_rounds_later, a, b)
-        ).checks()
-    except UsageError:
-        raise
-    except ConversionError as error:
-        return [Check(letter, "run", False, str(error))]
+    run_b, rounds_later = partial(b.run_with, feeds), partial(_rounds_later, a, b)
+    with _running("B"):
+        checks = TieBreaker(stages, criteria, expected, run_b, rounds_later).checks()
     _note_extra(expected[0], [tensor.name for tensor in b.model.graph.outputs], comparison)
     return checks
 
