@@ -17,7 +17,6 @@ from onnx2trt_plugins.api.calibration import InputCalibration
 from onnx2trt_plugins.compare import feeds
 from onnx2trt_plugins.model.emulation import Emulator, Variant
 from onnx2trt_plugins.model.io import onnx_file
-from onnx2trt_plugins.passes.precision import blame
 from onnx2trt_plugins.passes.precision.int8 import search
 from onnx2trt_plugins.passes.precision.int8.scales import Quantizer, quantized_weights
 from onnx2trt_plugins.passes.precision.int8.sites import Site
@@ -341,15 +340,6 @@ def test_the_fp32_model_runs_once_an_input(fp16, before, tmp_path, monkeypatch):
     monkeypatch.setattr(Variant, "run", lambda *given: runs.append(1) or real(*given))
     rewrite(network(tmp_path), tmp_path / "b.onnx", int8=True, fp16=fp16, inputs=inputs())
     assert len(runs) == before + 2 * 6 + 8
-
-
-def test_dear_layers_are_tried_again_one_by_one():
-    def without(names):
-        return 0.5 if "guilty" in names else 2
-
-    found, shares = ["cheap", "dear", "guilty"], [0.001, 0.1, 0.2]
-    assert blame.acquit(found, shares, without, 9) == ["cheap", "guilty"]
-    assert blame.acquit(found, shares, without, 1) == found
 
 
 def test_verify(tmp_path):

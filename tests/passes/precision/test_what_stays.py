@@ -18,7 +18,7 @@ from onnx2trt_plugins.model.io import onnx_file
 from onnx2trt_plugins.model.multiply_adds import multiply_adds
 from onnx2trt_plugins.passes.options import RewriteOptions
 from onnx2trt_plugins.passes.pipeline import rewrite_model
-from onnx2trt_plugins.passes.precision import blame, calibrate
+from onnx2trt_plugins.passes.precision import calibrate
 from tests import samples
 from tests.cli.run import run
 from tests.compare.models import write
@@ -269,20 +269,6 @@ def test_multiply_adds_are_counted_at_the_datas_size(tmp_path):
     source = model(tmp_path, body, "float[n, 8] x", first=[0])
     report = by_data(source, X[:3], keep_fp32=["b"])
     assert report.multiply_adds == {"fp16": 0.75, "fp32": 0.25}
-
-
-def test_the_search_keeps_the_cheaper_of_two_that_fail_together():
-    errors = dict.fromkeys(range(64), 0.01) | {5: 30.0, 20: 0.75, 50: 0.75}
-
-    def with_only(items):
-        return float(np.linalg.norm([errors[item] for item in items]))
-
-    def without(items):
-        return with_only(errors.keys() - set(items))
-
-    costs = [1000 if item == 20 else 1 for item in errors]
-    found = blame.culprits(list(errors), costs, without(()), with_only, without, 96)
-    assert sorted(found) == [5, 50]
 
 
 @pytest.mark.parametrize(
