@@ -269,6 +269,7 @@ class Decoding(Op):
     ) -> Tensor:
         if self.layout == "rows":
             return b.cast(x, np.float32)
+        is_wide = b.dtype(x) == np.float32  # quicker to infer here than after the moves
         if self.layout == "interleaved" and name == "deltas":
             x = b.Transpose(x, perm=[0, 2, 3, 1, 4]) if self.anchor_order == "hwa" else x
         elif self.anchor_order == "hwa":
@@ -278,8 +279,9 @@ class Decoding(Op):
                 b, x, images, b.Div(dim(b, x, 1), b.Max(width, 1)), width, b.Shape(x, start=2)
             )
             x = b.Transpose(x, perm=[0, 1, 3, 4, 2])
+        x = shaped(b, x, images, rows, width)
         # Cast last: ONNX Runtime would not round a layer's fp16 output that is widened at once.
-        return b.cast(shaped(b, x, images, rows, width), np.float32)
+        return x if is_wide else b.Cast(x, to=np.float32)
 
     def _anchors(
         self, b: Builder, given: dict[str, list[Tensor]], level: int, images: Tensor, rows: Tensor

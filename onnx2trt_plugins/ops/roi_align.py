@@ -103,7 +103,9 @@ class PyramidRoiAlign(Op):
             wide = b.cast(map_, np.float32)
             part = self._pool(b, wide, b.Gather(boxes, chosen), b.Gather(images, chosen), scale)
             pooled = b.ScatterND(pooled, b.Unsqueeze(chosen, [1]), part)
-        pooled = b.Reshape(b.cast(pooled, b.dtype(inputs[1])), shape, allowzero=1)
+        if (dtype := b.dtype(inputs[1])) != np.float32:  # `b.cast` would infer the whole body
+            pooled = b.Cast(pooled, to=dtype)
+        pooled = b.Reshape(pooled, shape, allowzero=1)
         return (b.Transpose(pooled, perm=[0, 2, 3, 1]) if self.channels_last == "both" else pooled,)
 
     def on_padded_rows(
