@@ -96,7 +96,7 @@ def _simplify(ctx: Context, scope: Graph, seen: dict[Hashable, Node], slotted: s
                 _simplify(ctx, graph, seen, slotted)
         elif _is_output_copy(ctx, node) or (id(node) not in slotted and _fold(ctx, node)):
             continue
-        elif _changes_nothing(ctx, node):
+        elif _changes_nothing(ctx, node) and not _misleads_inference(ctx, node.outputs[0]):
             Editor(ctx, NO_OP).substitute(node.outputs[0], node.inputs[0])
         else:
             _merge(ctx, node, seen.setdefault(_key(node), node))
@@ -141,11 +141,12 @@ def _misleads_inference(ctx: Context, tensor: Tensor) -> bool:
     It multiplies in float64, and ONNX Runtime then plans memory for the wrong size.
     """
     for node in tensor.outputs:
-        if g.is_standard(node, "Resize") and g.optional_input(node, 2) is tensor:
+        is_scales = g.is_standard(node, "Resize") and g.optional_input(node, 2) is tensor
+        if is_scales and (scales := ctx.facts[tensor].value) is not None:
             sizes = [
                 size for size in ctx.facts[node.inputs[0]].shape or () if isinstance(size, int)
             ]
-            products = np.outer(np.array(sizes, np.float64), np.array(ctx.facts[tensor].value))
+            products = np.outer(np.array(sizes, np.float64), scales)
             if (np.floor(products) != np.floor(products.astype(np.float32))).any():
                 return True
     return False

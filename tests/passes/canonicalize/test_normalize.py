@@ -137,3 +137,13 @@ def test_scales_stay_computed_where_onnx_would_infer_another_size(scale, folded)
     result = rewrite(parse(text, ones=np.float32([1, 1]), rest=np.float32([1, scale])))
     assert result.ops["Concat"] == (0 if folded else 1)
     result.agrees(x=normal(1, 2, 7, 10), c=np.array(True))
+
+
+@pytest.mark.parametrize("copy", ["Identity", "Cast<to=1>"])
+def test_such_scales_keep_the_no_op_that_hides_them_from_inference(copy):
+    text = f"""m (float[1,2,7,10] x, bool c) => (float[?,?,?,?] y) {{
+        scales = {copy}(stored) r = Resize<mode="linear">(x, , scales)
+        y = If(c) <then_branch = t () => (float[?,?,?,?] a) {{ a = Neg(r) }},
+                   else_branch = e () => (float[?,?,?,?] b) {{ b = Relu(r) }}> }}"""
+    result = rewrite(parse(text, stored=np.float32([1, 1, 1, 0.9])))
+    result.agrees(x=normal(1, 2, 7, 10), c=np.array(True))
