@@ -63,6 +63,7 @@ def trial(
 CASES = [
     Case("scatter-add", partial(trial, (50_000, 64), 1_000_000), faster(2)),
     Case("scatter-add-skewed", partial(trial, (50_000, 64), 1_000_000, skewed=True), faster(2)),
+    Case("scatter-add-sparse", partial(trial, (20_000_000, 1), 30_000)),
 ]
 
 

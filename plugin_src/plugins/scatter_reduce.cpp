@@ -68,7 +68,7 @@ struct ScatterReduce : Op {
             call.in[2].data,
             call.out[0].data,
             data.size(0, outerAxes),
-            data.size(inner),
+            toInt(data.size(inner), "the size of an update"),
             toInt(data.size(outerAxes, inner), "the number of targets"),
             toInt(indices.size(0, listAxes(call)), "the number of indices"),
             {}};

@@ -98,6 +98,34 @@ def test_most_updates_meet_in_a_few_places(rows, width, dtype, reduction):
     check(ScatterReduce(reduction, outer_axes=1), [data, indices, updates])
 
 
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("targets", "rows", "width"),
+    [(8200, 5000, 1), (300, 2000, 37), (1100, 3000, 8), (1 << 20, 3000, 1), (2100, 2000, 1001)],
+)
+def test_short_lists_beside_a_long_one(targets, rows, width, dtype, reduction):
+    """Too many lists for a warp each. The last two copy the data first, and stride a wide row."""
+    rng = np.random.default_rng(rows)
+    indices = np.where(rng.random(rows) < 0.3, 5, rng.integers(-targets, targets, rows))
+    pool = [-1, 1] if reduction == "mul" else np.arange(-9, 10)
+    data, updates = (rng.choice(pool, (2, n, width)).astype(dtype) for n in (targets, rows))
+    check(ScatterReduce(reduction, outer_axes=1), [data, indices, updates])
+
+
+@pytest.mark.parametrize("misalign", [False, True])
+@pytest.mark.parametrize(
+    ("targets", "rows", "width"), [(17_000, 1, 128), (600_000, 70_000, 4), (50_000, 9000, 86)]
+)
+def test_few_updates_to_a_large_tensor(targets, rows, width, misalign):
+    rng = np.random.default_rng(0)
+    data, updates = values(rng, (targets, width)), values(rng, (rows, width))
+    indices = rng.integers(targets + 900, size=rows)
+    valid, expected = indices < targets, data.copy()
+    np.add.at(expected, indices[valid], updates[valid])
+    assert_same_bits(run(ScatterReduce(), [data, indices, updates], misalign=misalign), expected)
+
+
 def test_a_long_sum_is_close_and_repeats():
     rng = np.random.default_rng(0)
     inputs = [values(rng, (3, 4)), rng.integers(3, size=50_000), values(rng, (50_000, 4))]
@@ -111,10 +139,10 @@ def test_a_long_product_that_starts_at_zero_stays_there():
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
-@pytest.mark.parametrize("rows", [12, 9000])
-def test_nan_and_infinity(reduction, rows):
+@pytest.mark.parametrize(("targets", "rows"), [(4, 12), (4, 400), (4, 9000), (300, 9000)])
+def test_nan_and_infinity(reduction, targets, rows):
     rng = np.random.default_rng(0)
-    data, updates = values(rng, (4, 64)), values(rng, (rows, 64))
+    data, updates = values(rng, (targets, 64)), values(rng, (rows, 64))
     for array in (data, updates):
         array.flat[rng.integers(array.size, size=150)] = rng.choice([np.nan, np.inf, -np.inf], 150)
     inputs = [data, rng.integers(3, size=rows), updates]

@@ -1,16 +1,16 @@
-// A stable sort by target lists each target's updates in their own order, and a thread then folds
-// them into 16 bytes of the data, with no atomics. So that no thread is left with a million, long
-// lists first get a tree of partial results: a tile of level n stands for kFanIn^n sorted updates.
+// A stable sort by target lists each target's updates in their own order, and those are then folded
+// into the data, with no atomics. So that no thread is left with a million, long lists first get a
+// tree of partial results.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include <algorithm>
 #include <type_traits>
 
 #include "base/workspace.h"
 #include "kernels/chunks.cuh"
 #include "kernels/divisor.cuh"
 #include "kernels/launch.cuh"
+#include "kernels/scatter/folder.cuh"
 #include "kernels/scatter/scatter_reduce.h"
 #include "kernels/scatter/sorted_lists.cuh"
 
@@ -19,11 +19,6 @@ namespace {
 
 // Few enough that atomics end sooner than a sort would, even if all meet in one place (heuristic).
 constexpr int64_t kFewAtomics = 1 << 15;
-// A list of up to this many is folded one by one, and so rounds as ONNX Runtime's does.
-constexpr uint32_t kLongestInOrder = 512;
-// A thread folds under 2 * kFanIn items of each level. Each level costs a launch.
-constexpr int kFanInBits = 6, kFanIn = 1 << kFanInBits;
-constexpr int kMaxLevels = 30 / kFanInBits;
 
 struct Scratch : SortScratch {
   int levels = 0;
@@ -36,142 +31,8 @@ struct Scratch : SortScratch {
     if (args.rows <= int(kLongestInOrder) || (args.reduction == Reduction::kMul && !integers))
       return;
     for (int64_t tiles = args.rows / kFanIn; tiles > 0; tiles /= kFanIn) {
-      // An element of a Partial takes at most 8 bytes.
+      // A Partial takes at most 8 bytes.
       partials[levels++] = workspace.take<int64_t>(args.outer * tiles * args.width);
-    }
-  }
-};
-
-template <typename T, int Size>
-struct alignas(sizeof(T) * Size) Vector {
-  T values[Size];
-};
-
-// Size neighbouring elements of a target, so far. Half precision is rounded once, at the end.
-template <typename T, int Size>
-struct Partial {
-  static constexpr bool kFloat = !std::is_integral_v<T>;
-  using Value = std::conditional_t<kFloat, float, T>;
-  // A minimum or maximum is ONNX Runtime's: a NaN replaces what came before, and the next update
-  // replaces the NaN. So a partial result that has met one replaces what came before too.
-  struct Float {
-    float value;
-    bool metNan;
-  };
-  struct Integer {
-    T value;
-  };
-  using Element = std::conditional_t<kFloat, Float, Integer>;
-  static_assert(sizeof(Element) <= sizeof(int64_t));
-
-  Element elements[Size];
-
-  Partial() = default;
-  __device__ explicit Partial(const Vector<T, Size>& vector) {
-#pragma unroll
-    for (int i = 0; i < Size; ++i) {
-      elements[i].value = Value(vector.values[i]);
-      if constexpr (kFloat) elements[i].metNan = isnan(elements[i].value);
-    }
-  }
-
-  // `Item` is a Vector of updates or a Partial.
-  template <Reduction kReduction, typename Item>
-  __device__ void append(const Item& item) {
-    const Partial later(item);
-#pragma unroll
-    for (int i = 0; i < Size; ++i) {
-      Element& a = elements[i];
-      const Element& b = later.elements[i];
-      if constexpr (kReduction == Reduction::kMin || kReduction == Reduction::kMax) {
-        bool stays = kReduction == Reduction::kMin ? a.value < b.value : a.value > b.value;
-        if constexpr (kFloat) {
-          stays &= !b.metNan;
-          a.metNan |= b.metNan;
-        }
-        a.value = stays ? a.value : b.value;
-      } else if constexpr (kFloat) {
-        a.value = kReduction == Reduction::kAdd ? a.value + b.value : a.value * b.value;
-      } else {
-        const std::make_unsigned_t<T> x = a.value, y = b.value;  // these wrap around
-        a.value = kReduction == Reduction::kAdd ? x + y : x * y;
-      }
-    }
-  }
-
-  __device__ Vector<T, Size> rounded() const {
-    Vector<T, Size> vector;
-#pragma unroll
-    for (int i = 0; i < Size; ++i) vector.values[i] = T(elements[i].value);
-    return vector;
-  }
-};
-
-// A thread's place in a grid over [outer, items, columns].
-struct Site {
-  uint64_t outer, column;
-  uint32_t item;
-};
-
-// The tensors as columns of vectors.
-template <typename T, int Size, Reduction kReduction>
-struct Folder {
-  using Row = Vector<T, Size>;
-  using Result = Partial<T, Size>;
-  // Loads of a thread. Measured on an H100: eight chunks are 3% slower than four, and single
-  // elements differ by under 12% either way between 4 and 16.
-  static constexpr int kInFlight = Size == 1 ? 16 : 4;
-
-  const Row* data;
-  const Row* updates;
-  Row* output;
-  Lists lists;
-  Divisor<uint64_t> columns;
-  uint64_t outer;
-  uint32_t targets, rows;
-  int levels;
-  Result* partials[kMaxLevels];
-
-  __device__ Site site(uint64_t thread, const Divisor<uint64_t>& items) const {
-    const uint64_t line = columns.divide(thread), slice = items.divide(line);
-    return {slice, thread - line * columns.value, uint32_t(line - slice * items.value)};
-  }
-
-  __device__ Row update(const Site& site, uint32_t row) const {
-    return updates[(site.outer * rows + row) * columns.value + site.column];
-  }
-
-  __device__ Result& partial(const Site& site, int level, uint32_t tile) const {
-    const uint32_t tiles = rows >> level * kFanInBits;
-    return partials[level - 1][(site.outer * tiles + tile) * columns.value + site.column];
-  }
-
-  // Appends the sorted updates, or the tiles of a level, from `begin` to `end`.
-  __device__ void fold(Result& result, const Site& site, int level, uint32_t begin,
-                       uint32_t end) const {
-    if (level > 0) {
-#pragma unroll 4
-      for (uint32_t tile = begin; tile < end; ++tile) {
-        result.template append<kReduction>(partial(site, level, tile));
-      }
-      return;
-    }
-    // Each step loads the numbers of the next step's rows, so it waits for memory only once.
-    uint32_t next[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) next[i] = begin + i < end ? lists.rows[begin + i] : 0;
-#pragma unroll 1
-    for (uint32_t at = begin; at < end; at += kInFlight) {
-      Row loaded[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (at + i < end) loaded[i] = update(site, next[i]);
-        if (at + kInFlight + i < end) next[i] = lists.rows[at + kInFlight + i];
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (at + i < end) result.template append<kReduction>(loaded[i]);
-      }
     }
   }
 };
@@ -180,7 +41,7 @@ struct Folder {
 template <typename Folder>
 __global__ void __launch_bounds__(kThreads)
     foldTiles(const __grid_constant__ Folder folder, int level, Divisor<uint64_t> tiles) {
-  const Site site = folder.site(uint64_t{blockIdx.x} * kThreads + threadIdx.x, tiles);
+  const Site site = folder.site(tiles);
   triggerDependentLaunch();
   waitForPreviousKernel();
   if (site.outer >= folder.outer) return;
@@ -189,35 +50,30 @@ __global__ void __launch_bounds__(kThreads)
   if (key != folder.lists.keys[start + size - 1] || key == folder.targets) return;
   const uint2 span = folder.lists.spans[key];
   if (span.y - span.x <= kLongestInOrder) return;
-  using Result = typename Folder::Result;
   const uint32_t first = site.item * kFanIn;
-  Result result = level == 1 ? Result(folder.update(site, folder.lists.rows[first]))
-                             : folder.partial(site, level - 1, first);
+  auto result = level == 1 ? Folder::widened(folder.update(site, folder.lists.rows[first]))
+                           : folder.tile(site, level - 1, first);
   folder.fold(result, site, level - 1, first + 1, first + kFanIn);
-  folder.partial(site, level, site.item) = result;
+  folder.store(folder.tileOf(site, level, site.item), site, result);
 }
 
+// The items are the targets. Where `sparse`, they are the sorted updates, of which the first of
+// each list does the work, and the output already holds the data.
 template <typename Folder>
-__global__ void __launch_bounds__(kThreads)
-    foldLists(const __grid_constant__ Folder folder, Divisor<uint64_t> targets) {
-  const uint64_t thread = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const Site site = folder.site(thread, targets);
+__global__ void __launch_bounds__(kThreads, Folder::kBlocksPerSm)
+    foldLists(const __grid_constant__ Folder folder, Divisor<uint64_t> items, bool sparse) {
+  const Site site = folder.site(items);
   waitForPreviousKernel();
   if (site.outer >= folder.outer) return;
-  const uint2 span = folder.lists.spans[site.item];
-  const typename Folder::Row data = folder.data[thread];
-  typename Folder::Result result(data);
-  const int levels = span.y - span.x > kLongestInOrder ? folder.levels : 0;
-  // Takes the largest tiles that start here and fit, up to where a larger one could start.
-  for (uint32_t at = span.x; at < span.y;) {
-    const int aligned = __clz(__brev(at)), fitting = 31 - __clz(span.y - at);
-    const int level = min(min(aligned, fitting) / kFanInBits, levels), bits = level * kFanInBits;
-    const uint32_t begin = at >> bits;
-    const uint32_t end = min(span.y >> bits, level < levels ? (begin | (kFanIn - 1)) + 1 : ~0u);
-    folder.fold(result, site, level, begin, end);
-    at = end << bits;
-  }
-  folder.output[thread] = span.x == span.y ? data : result.rounded();
+  const uint32_t target = sparse ? folder.lists.keys[site.item] : site.item;
+  if (target == folder.targets) return;
+  const uint2 span = folder.lists.spans[target];
+  const auto data = folder.load(folder.rowOf(folder.data, site, folder.targets, target), site);
+  if (sparse && span.x != site.item) return;
+  auto result = Folder::widened(data);
+  folder.foldList(result, site, span);
+  folder.store(folder.rowOf(folder.output, site, folder.targets, target), site,
+               span.x == span.y ? data : Folder::rounded(result));
 }
 
 // Sums, minima and maxima of integers are the same in any order. The output holds the data.
@@ -241,37 +97,81 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-template <typename T, int Size, Reduction kReduction>
-void launchFolds(const ScatterArgs& args, const Scratch& scratch, const Lists& lists,
-                 cudaStream_t stream) {
-  using F = Folder<T, Size, kReduction>;
-  const int64_t columns = args.width / Size;
-  F folder{static_cast<const typename F::Row*>(args.data),
-           static_cast<const typename F::Row*>(args.updates),
-           static_cast<typename F::Row*>(args.output),
+// The limits in these three are about where the times cross on an H100.
+
+// With few updates to a large tensor, a copy is faster than a thread for each target.
+bool isSparse(const ScatterArgs& args) {
+  return args.rows <= args.targets / 4 && args.outer * args.targets * args.width >= 1 << 21;
+}
+
+// A thread alone waits for memory after every few updates of a list. A warp loads many at once, but
+// repeats the arithmetic in all lanes, so it needs a GPU that would otherwise be idle.
+bool suitsWarps(const ScatterArgs& args) {
+  return args.rows >= 16 && args.outer * args.targets * args.width <= 1 << 14;
+}
+
+// Very many short lists, with a thread for each element, keep too few bytes under way.
+bool suitsStrides(const ScatterArgs& args) {
+  return args.width >= 8 && args.rows / args.targets < 16 &&
+         args.outer * args.targets * args.width >= 1 << 22;
+}
+
+template <typename T, Reduction kReduction, Column kColumn>
+auto folderOf(const ScatterArgs& args, const Scratch& scratch, const Lists& lists) {
+  using F = Folder<T, kReduction, kColumn>;
+  F folder{static_cast<const T*>(args.data),
+           static_cast<const T*>(args.updates),
+           static_cast<T*>(args.output),
            lists,
-           Divisor<uint64_t>(columns),
+           Divisor<uint64_t>(ceilDiv(args.width, F::kSize)),
            uint64_t(args.outer),
+           uint32_t(args.width),
            uint32_t(args.targets),
            uint32_t(args.rows),
            scratch.levels};
-  for (int level = 1; level <= scratch.levels; ++level) {
-    const int64_t tiles = args.rows >> level * kFanInBits;
-    folder.partials[level - 1] = static_cast<typename F::Result*>(scratch.partials[level - 1]);
-    launchDependent(foldTiles<F>, blocksFor(args.outer * tiles * columns), kThreads, 0, stream,
-                    folder, level, Divisor<uint64_t>(tiles));
-  }
-  launchDependent(foldLists<F>, blocksFor(args.outer * args.targets * columns), kThreads, 0, stream,
-                  folder, Divisor<uint64_t>(args.targets));
+  for (int i = 0; i < scratch.levels; ++i)
+    folder.partials[i] = static_cast<typename F::Element*>(scratch.partials[i]);
+  return folder;
 }
 
-template <typename T, int Size>
+template <typename Folder>
+unsigned blocksFor(const Folder& folder, int64_t items) {
+  return blocksFor(folder.outer * items * folder.columns.value * Folder::kLanes);
+}
+
+template <typename T, Reduction kReduction, Column kColumn>
+void launchFoldLists(const ScatterArgs& args, const Scratch& scratch, const Lists& lists,
+                     cudaStream_t stream) {
+  const auto folder = folderOf<T, kReduction, kColumn>(args, scratch, lists);
+  const int64_t items = isSparse(args) ? args.rows : args.targets;
+  launchDependent(foldLists<Folder<T, kReduction, kColumn>>, blocksFor(folder, items), kThreads, 0,
+                  stream, folder, Divisor<uint64_t>(items), isSparse(args));
+}
+
+template <typename T, Reduction kReduction, Column kColumn>
+void launchFolds(const ScatterArgs& args, const Scratch& scratch, const Lists& lists,
+                 cudaStream_t stream) {
+  const auto folder = folderOf<T, kReduction, kColumn>(args, scratch, lists);
+  for (int level = 1; level <= scratch.levels; ++level) {
+    const int64_t tiles = args.rows >> level * kFanInBits;
+    launchDependent(foldTiles<Folder<T, kReduction, kColumn>>, blocksFor(folder, tiles), kThreads,
+                    0, stream, folder, level, Divisor<uint64_t>(tiles));
+  }
+  auto last = launchFoldLists<T, kReduction, kColumn>;
+  if constexpr (kColumn == Column::kElement && sizeof(T) <= 4) {
+    if (suitsStrides(args)) last = launchFoldLists<T, kReduction, Column::kStrided>;
+  }
+  if (suitsWarps(args)) last = launchFoldLists<T, kReduction, Column::kShared>;
+  last(args, scratch, lists, stream);
+}
+
+template <typename T, Column kColumn>
 auto foldsOf(Reduction reduction) {
   switch (reduction) {
-    case Reduction::kAdd: return launchFolds<T, Size, Reduction::kAdd>;
-    case Reduction::kMul: return launchFolds<T, Size, Reduction::kMul>;
-    case Reduction::kMin: return launchFolds<T, Size, Reduction::kMin>;
-    default: return launchFolds<T, Size, Reduction::kMax>;
+    case Reduction::kAdd: return launchFolds<T, Reduction::kAdd, kColumn>;
+    case Reduction::kMul: return launchFolds<T, Reduction::kMul, kColumn>;
+    case Reduction::kMin: return launchFolds<T, Reduction::kMin, kColumn>;
+    default: return launchFolds<T, Reduction::kMax, kColumn>;
   }
 }
 
@@ -293,12 +193,13 @@ void scatterAs(const ScatterArgs& args, void* memory, cudaStream_t stream) {
   }
   Workspace workspace(memory);
   Scratch scratch(workspace, args);
-  const Lists lists = sortUpdates(args, scratch, stream);
-  constexpr int kPerChunk = kChunkBytes / sizeof(T);
+  if (isSparse(args)) copyData();
+  const Lists lists = sortUpdates(args, isSparse(args) ? 0 : args.targets, scratch, stream);
   const bool chunks =
-      args.width % kPerChunk == 0 &&
+      args.width * sizeof(T) % kChunkBytes == 0 &&
       (misalignment(args.data) | misalignment(args.updates) | misalignment(args.output)) == 0;
-  const auto folds = chunks ? foldsOf<T, kPerChunk>(args.reduction) : foldsOf<T, 1>(args.reduction);
+  const auto folds = chunks ? foldsOf<T, Column::kChunk>(args.reduction)
+                            : foldsOf<T, Column::kElement>(args.reduction);
   folds(args, scratch, lists, stream);
 }
 

@@ -33,8 +33,8 @@ struct ScatterArgs {
   const void* data;     // [outer, targets, width]
   const void* updates;  // [outer, rows, width]
   void* output;
-  int64_t outer, width;
-  int32_t targets, rows;
+  int64_t outer;
+  int32_t width, targets, rows;
   ScatterIndices indices;
 };
 

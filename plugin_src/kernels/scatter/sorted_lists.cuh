@@ -70,10 +70,11 @@ __device__ uint32_t targetOf(const ScatterIndices& indices, uint32_t row, uint32
   return target;
 }
 
-__global__ void __launch_bounds__(kThreads) makeKeys(const __grid_constant__ ScatterArgs args,
-                                                     uint32_t* keys, uint32_t* rows, uint2* spans) {
+__global__ void __launch_bounds__(kThreads)
+    makeKeys(const __grid_constant__ ScatterArgs args, uint32_t* keys, uint32_t* rows, uint2* spans,
+             uint32_t cleared) {
   const uint32_t i = blockIdx.x * kThreads + threadIdx.x;
-  if (i < args.targets) spans[i] = {};
+  if (i < cleared) spans[i] = {};
   if (i >= args.rows) return;
   keys[i] = targetOf(args.indices, i, args.targets);
   rows[i] = i;
@@ -82,12 +83,12 @@ __global__ void __launch_bounds__(kThreads) makeKeys(const __grid_constant__ Sca
 // Each block sorts a run of the updates; those past the last run only clear spans.
 __global__ void __launch_bounds__(kRunThreads)
     sortRuns(const __grid_constant__ ScatterArgs args, int bits, uint32_t* keys, uint32_t* rows,
-             uint2* spans) {
+             uint2* spans, uint32_t cleared) {
   using Sort = cub::BlockRadixSort<uint32_t, kRunThreads, kRunItems, uint32_t>;
   __shared__ Sort::TempStorage storage;
   triggerDependentLaunch();
   const uint32_t first = blockIdx.x * kRun;
-  for (uint32_t i = first + threadIdx.x; i < min(first + kRun, args.targets); i += kRunThreads)
+  for (uint32_t i = first + threadIdx.x; i < min(first + kRun, cleared); i += kRunThreads)
     spans[i] = {};
   if (first >= args.rows) return;
   uint32_t ownKeys[kRunItems], ownRows[kRunItems];
@@ -147,26 +148,30 @@ unsigned blocksFor(int64_t threads) {
   return blocks;
 }
 
-void sortFew(const ScatterArgs& args, int bits, SortScratch& scratch, cudaStream_t stream) {
+void sortFew(const ScatterArgs& args, int bits, int32_t cleared, SortScratch& scratch,
+             cudaStream_t stream) {
   const Lists runs{scratch.keys.Current(), scratch.rows.Current(), scratch.spans};
-  sortRuns<<<ceilDiv(std::max(args.rows, args.targets), kRun), kRunThreads, 0, stream>>>(
-      args, bits, scratch.keys.Current(), scratch.rows.Current(), scratch.spans);
+  sortRuns<<<ceilDiv(std::max(args.rows, cleared), kRun), kRunThreads, 0, stream>>>(
+      args, bits, scratch.keys.Current(), scratch.rows.Current(), scratch.spans, cleared);
   if (args.rows <= kRun) return;
   scratch.keys.selector = scratch.rows.selector = 1;
   launchDependent(mergeRuns, ceilDiv(args.rows, 32), kThreads, 0, stream, runs, args.rows,
                   scratch.keys.Current(), scratch.rows.Current());
 }
 
-void sortMany(const ScatterArgs& args, int bits, SortScratch& scratch, cudaStream_t stream) {
-  makeKeys<<<blocksFor(std::max(args.rows, args.targets)), kThreads, 0, stream>>>(
-      args, scratch.keys.Current(), scratch.rows.Current(), scratch.spans);
+void sortMany(const ScatterArgs& args, int bits, int32_t cleared, SortScratch& scratch,
+              cudaStream_t stream) {
+  makeKeys<<<blocksFor(std::max(args.rows, cleared)), kThreads, 0, stream>>>(
+      args, scratch.keys.Current(), scratch.rows.Current(), scratch.spans, cleared);
   checkCuda(cub::DeviceRadixSort::SortPairs(scratch.sort, scratch.sortBytes, scratch.keys,
                                             scratch.rows, args.rows, 0, bits, stream));
 }
 
-Lists sortUpdates(const ScatterArgs& args, SortScratch& scratch, cudaStream_t stream) {
+// Of the targets with no update, only the first `cleared` get a span.
+Lists sortUpdates(const ScatterArgs& args, int32_t cleared, SortScratch& scratch,
+                  cudaStream_t stream) {
   const int bits = 32 - __builtin_clz(args.targets);
-  (args.rows <= kFewRows ? sortFew : sortMany)(args, bits, scratch, stream);
+  (args.rows <= kFewRows ? sortFew : sortMany)(args, bits, cleared, scratch, stream);
   const Lists lists{scratch.keys.Current(), scratch.rows.Current(), scratch.spans};
   launchDependent(findSpans, blocksFor(args.rows), kThreads, 0, stream, lists, args.rows,
                   args.targets);
