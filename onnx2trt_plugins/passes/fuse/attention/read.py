@@ -59,6 +59,7 @@ class Reader:
         weights, product = self._product(found, self._samples(found.samples, 0))
         weights, softmax = self._weights(weights)
         result = self._result(self._summed(found, product))
+        self._require_no_reader_in_branch(result.tensor, found.total)
         axes = self.tracer.axes(result.tensor, result.layout)
         return Layer(self.levels, self._values(), weights, softmax, result.tensor, axes)
 
@@ -227,6 +228,13 @@ class Reader:
                 break
             views.append(View(node.outputs[0], layout))
         return lay.best(views, lay.RESULT)
+
+    def _require_no_reader_in_branch(self, result: Tensor, total: Node) -> None:
+        """Models have a projection in between, so little is lost."""
+        for tensor in sums.carried(result, sums.CARRYING):
+            for node in query.value_readers(tensor):
+                if self.ctx.scope(node) is not self.ctx.scope(total) and not self.ctx.in_loop(node):
+                    raise Declined("an If reads its result, on which TensorRT-RTX can fail")
 
     def _values(self) -> View:
         """The tensor that holds the cells of all levels, one level after another."""

@@ -54,7 +54,7 @@ def _labels(term: str, rank: int) -> Labels:
 
 
 def find(ctx: Context, sampler: Node) -> WeightedSum | None:
-    for samples in _carried(sampler.outputs[0], {*CARRYING, "Concat"}):
+    for samples in carried(sampler.outputs[0], {*CARRYING, "Concat"}):
         for product in samples.outputs:
             if len(product.inputs) != 2 or product.inputs[0] is product.inputs[1]:
                 continue
@@ -76,11 +76,11 @@ def _only_weighs(ctx: Context, found: WeightedSum) -> bool:
 
 
 def next_sum(tensor: Tensor) -> Node | None:
-    readers = (node for each in _carried(tensor, CARRYING) for node in each.outputs)
+    readers = (node for each in carried(tensor, CARRYING) for node in each.outputs)
     return next((node for node in readers if g.is_standard(node, "ReduceSum")), None)
 
 
-def _carried(start: Tensor, ops: Collection[str]) -> list[Tensor]:
+def carried(start: Tensor, ops: Collection[str]) -> list[Tensor]:
     return list(query.descendants([start], lambda tensor: g.is_standard(g.producer(tensor), *ops)))
 
 

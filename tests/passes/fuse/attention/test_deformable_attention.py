@@ -263,3 +263,18 @@ def test_no_images_or_no_queries(batch, queries):
     result = rewrite(parse(text, second=[1], last=[-1]))
     assert result.ops[OP] == 1
     result.agrees(1e-4, x=normal(batch, 3, 4, 6), at=normal(batch, queries, 4, 2))
+
+
+@pytest.mark.parametrize(("read", "is_fused"), [("turned", False), ("projected", True)])
+def test_a_layer_whose_own_result_an_if_reads_stays(read, is_fused):
+    text = f"""m (float[2,4,3,5] x, float[2,6,3,2] grid, float[2,1,6,3] w, bool c)
+        => (float[2,6,4] y) {{
+        s = GridSample(x, grid) p = Mul(s, w) t = ReduceSum<keepdims=0>(p, last)
+        turned = Transpose<perm=[0,2,1]>(t) projected = MatMul(turned, matrix)
+        y = If(c) <then_branch = a () => (float[2,6,4] u) {{ u = Softmax(projected) }},
+                   else_branch = b () => (float[2,6,4] v) {{ v = Neg({read}) }}> }}"""
+    result = rewrite(parse(text, last=[3], matrix=normal(4, 4)))
+    assert result.ops[OP] == is_fused
+    assert is_fused or "an If reads its result" in result.reasons("declined")
+    given = {"x": normal(2, 4, 3, 5), "grid": normal(2, 6, 3, 2), "w": normal(2, 1, 6, 3)}
+    result.agrees(1e-4, **given, c=np.array(False))
