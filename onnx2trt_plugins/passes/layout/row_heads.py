@@ -21,7 +21,7 @@ from onnx2trt_plugins.passes.context import Context
 from onnx2trt_plugins.passes.edit import Edit
 from onnx2trt_plugins.passes.evidence import Equivalence
 from onnx2trt_plugins.passes.layout.swap import swap
-from onnx2trt_plugins.passes.precision.heads import JOINED
+from onnx2trt_plugins.passes.precision.graph_rules import JOINED
 
 ONE_LAYER = Equivalence(
     "Two Gemms of one input are the columns of one, which BoxDetections can part and activate."

@@ -22,7 +22,7 @@ from onnx2trt_plugins.passes.edit import Edit
 from onnx2trt_plugins.passes.evidence import Equivalence
 from onnx2trt_plugins.passes.fuse.attention.linear import batched_input, read_linear
 from onnx2trt_plugins.passes.layout.swap import swap
-from onnx2trt_plugins.passes.precision.heads import JOINED
+from onnx2trt_plugins.passes.precision.graph_rules import JOINED
 
 ONE_PROJECTION = Equivalence(
     "Linear layers of one input are the columns of one, and so their heads are some of its heads."

@@ -17,6 +17,8 @@ from onnx2trt_plugins.model.query import RESHAPES, skip_back, walk
 
 Reasons = dict[int, str]
 """By the `id` of a node."""
+JOINED = " + "
+"""Between the labels of layers that became the columns of one, which is named for them in order."""
 
 LARGEST, SMALLEST = 65504.0, 2.0**-14
 HEADROOM = 2  # other inputs, or the next sum, will give larger values
@@ -46,7 +48,7 @@ def is_layer(node: Node, facts: Facts) -> bool:
 
 def matches(node: Node, pattern: str) -> bool:
     """A name may itself hold brackets. Nodes that a pass makes are named under the original's."""
-    names = (node.op, g.label(node))
+    names = (node.op, g.label(node), *g.label(node).split(JOINED))
     patterns = (pattern, f"{pattern}/*")
     return pattern in names or any(fnmatch.fnmatchcase(n, p) for n in names for p in patterns)
 

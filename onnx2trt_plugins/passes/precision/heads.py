@@ -15,14 +15,12 @@ from onnx2trt_plugins.model.emulation import Probe, Variant
 from onnx2trt_plugins.model.graph import Graph, Node
 from onnx2trt_plugins.model.op_classes import LAYERS, SHAPE_OPS
 from onnx2trt_plugins.ops import op_of
-from onnx2trt_plugins.passes.precision.graph_rules import BOX_MATRIX
+from onnx2trt_plugins.passes.precision.graph_rules import BOX_MATRIX, JOINED
 
 Heads = Mapping[str, np.ndarray]
 """By the node's label."""
 Result = tuple[Mapping[str, Any], Heads]
 """The outputs, and what each head computed."""
-JOINED = " + "
-"""Between the labels of Gemms that became the columns of one, which is named for them in order."""
 
 
 class Place(NamedTuple):

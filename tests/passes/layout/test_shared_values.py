@@ -2,6 +2,7 @@ import pytest
 
 from onnx2trt_plugins.ops import op_of
 from onnx2trt_plugins.passes.layout.shared_values import ONE_PROJECTION
+from onnx2trt_plugins.passes.precision.graph_rules import matches
 from tests.passes.evidence import property_of
 from tests.passes.graphs import normal, parse, profile, rewrite
 
@@ -80,3 +81,9 @@ def test_the_product_may_not_outgrow_a_tensor():
     most = 10**7  # one layer's values fit, and two layers' do not
     shapes = profile(x=((1, 20, 6), (most, 20, 6)), at=((1, 7, 2, 4, 2), (most, 7, 2, 4, 2)))
     assert heads_of(decoder(PLAIN, PLAIN, profiles=shapes)) == [(), ()]
+
+
+def test_keep_fp32_finds_the_product_by_the_name_of_each_layer():
+    product = decoder(PLAIN, PLAIN).only("MatMul")
+    assert all(matches(product, pattern) for pattern in ("p0", "p1", "p1*", "*0"))
+    assert not matches(product, "p2")
