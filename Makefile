@@ -76,7 +76,7 @@ bench-layers: $(SETUP) $(LIBRARY) $(addsuffix /faster_rcnn_r50.onnx,$(FULL_SIZE)
 	$(PYTHON) models/export_detectors.py $* faster_rcnn_r50
 
 sweep: $(SETUP) $(LIBRARY)
-	$(PYTHON) -m benchmarks --sweep 4 -o benchmarks/sweep.json $(ARGS)
+	$(PYTHON) -m benchmarks --sweep 52 -o benchmarks/sweep.json $(ARGS)
 
 abi-check: $(TOOLS)
 	$(if $(TENSORRT_INCLUDE_DIR),,$(error set TENSORRT_INCLUDE_DIR to the folder of NvInfer.h))

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from onnx2trt_plugins.errors import Error as Error
     from onnx2trt_plugins.errors import UsageError as UsageError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Unless told before its import, ONNX Runtime reports on the models it runs to its makers.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

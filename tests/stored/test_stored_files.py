@@ -12,7 +12,9 @@ import onnx
 import pytest
 
 from onnx2trt_plugins import compare, convert, rewrite
+from onnx2trt_plugins.compare import host
 from onnx2trt_plugins.model.cpu_session import Session
+from onnx2trt_plugins.ops import OPS
 from tests import samples
 from tests.cli.run import run
 
@@ -23,6 +25,7 @@ FIRST_OPS = {
     *("OrderedNonZero", "PasteMasks", "PyramidRoiAlign", "RegionProposals", "TopKDecode"),
     "TrimRows",
 }
+ADDED_OPS = {"0.1.0": FIRST_OPS, "0.2.0": {"DeformableAttention", "ScatterReduce"}}
 #: What a run gives as it gave then. Sizes, times, counts of nodes and prose may change.
 SAME_VALUES = {
     *("report_version", "command", "model", "status", "backend", "profiles", "precision"),
@@ -34,9 +37,25 @@ def name_of(path):
     return f"{path.parent.name}-{path.stem}"
 
 
-def test_the_files_of_the_first_release_hold_all_its_ops():
-    models = map(onnx.load, FOLDER.glob("0.1.0/*.onnx"))
-    assert {node.op_type for m in models for node in m.graph.node if node.domain} == FIRST_OPS
+def plugin_nodes(path):
+    return [node for node in onnx.load(path).graph.node if node.domain]
+
+
+@pytest.mark.parametrize(("release", "added"), ADDED_OPS.items())
+def test_the_files_of_a_release_hold_the_ops_that_it_added(release, added):
+    nodes = [node for path in FOLDER.glob(f"{release}/*.onnx") for node in plugin_nodes(path)]
+    assert {node.op_type for node in nodes} >= added
+
+
+def test_every_op_is_stored():
+    assert set().union(*ADDED_OPS.values()) == set(OPS)
+
+
+@pytest.mark.parametrize("stored", STORED, ids=name_of)
+def test_the_library_takes_stored_attributes_as_they_are(stored):
+    """An engine holds the same fields, and no rewrite adds the newer ones to it."""
+    for node in plugin_nodes(stored):
+        assert host.Plugin(node).output_count == len(node.output)
 
 
 @pytest.mark.parametrize("stored", STORED, ids=name_of)
