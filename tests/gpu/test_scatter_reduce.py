@@ -102,10 +102,15 @@ def test_most_updates_meet_in_a_few_places(rows, width, dtype, reduction):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("targets", "rows", "width"),
-    [(8200, 5000, 1), (300, 2000, 37), (1100, 3000, 8), (1 << 20, 3000, 1), (2100, 2000, 1001)],
+    [
+        *[(8200, 5000, 1), (300, 2000, 37), (1100, 3000, 8)],
+        *[(8200, 30_000, 1), (1100, 30_000, 8)],  # two levels of tiles
+        *[(1 << 20, 3000, 1), (140_000, 3000, 8)],  # the data is copied first
+        (2100, 2000, 1001),  # a thread strides a row
+    ],
 )
 def test_short_lists_beside_a_long_one(targets, rows, width, dtype, reduction):
-    """Too many lists for a warp each. The last two copy the data first, and stride a wide row."""
+    """Too many lists for a warp each."""
     rng = np.random.default_rng(rows)
     indices = np.where(rng.random(rows) < 0.3, 5, rng.integers(-targets, targets, rows))
     pool = [-1, 1] if reduction == "mul" else np.arange(-9, 10)
