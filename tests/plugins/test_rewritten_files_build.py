@@ -18,6 +18,18 @@ MODELS = {
         {"min_shapes": "x:1x1", "opt_shapes": "x:2x5", "max_shapes": "x:3x9"},
     ),
     "a filter behind an If on counted rows": (branches.filtered_again(), {}),
+    "an If whose branch reshapes to rows and back": (
+        parse(
+            """m (float[n,l,4] x, bool c) => (float[?,?,?] y) {
+            lead = Shape<end=2>(x) shape = Concat<axis=0>(lead, four)
+            y = If(c) <then_branch = a () => (float[?,?,?] p) {
+                           r = Reshape(x, rows) s = Softmax(r) p = Reshape(s, shape) },
+                       else_branch = b () => (float[?,?,?] q) { q = Neg(x) }> }""",
+            four=[4],
+            rows=[-1, 4],
+        ),
+        {"min_shapes": "x:1x2x4", "opt_shapes": "x:1x2x4", "max_shapes": "x:3x9x4"},
+    ),
     "a count that an input must match": (
         parse(
             """m (float[9] x, float[2,5] given) => (float[?,?] y) {

@@ -1,7 +1,7 @@
 """TensorRT-RTX fails on an If whose results share one dynamic dimension and differ in another.
 
-One more element along each shared axis of one branch makes those differ too. It is cut off again
-behind the If, and still only one branch runs.
+One more element in one branch, along each axis that may be shared, makes those differ too. It is
+cut off again behind the If, and still only one branch runs.
 """
 
 from __future__ import annotations
@@ -25,7 +25,11 @@ LENGTHENED_BRANCH = Equivalence(
 
 def apply(ctx: Context) -> None:
     for node in reversed(list(ctx.nodes("If"))):  # inner ones first
-        axes = shared_axes(ctx.facts, node)
+        shared = zip(shared_axes(ctx.facts, node), result_pairs(node), strict=True)
+        axes = [
+            _maybe_equal_axes(ctx.facts, *pair) if some and not _seem_even(ctx, *pair) else []
+            for some, pair in shared
+        ]
         if any(axes):
             with ctx.attempt("If", node) as edit:
                 _lengthen(edit, node, axes)
@@ -41,6 +45,24 @@ def shared_axes(facts: Facts, node: Node) -> list[list[int]]:
         shared = [axis for axis, (x, y) in enumerate(dims) if isinstance(x, str) and x == y]
         axes.append(shared if uneven and not (a.data_dependent or b.data_dependent) else [])
     return axes
+
+
+def _seem_even(ctx: Context, first: Tensor, second: Tensor) -> bool:
+    """Such an If builds as it is, while a lengthened one stops a later If that holds a plugin."""
+    shapes = [(facts[first].static_shape, facts[second].static_shape) for facts in ctx.samples]
+    return bool(ctx.options.profiles) and all(a is not None and a == b for a, b in shapes)
+
+
+def _maybe_equal_axes(facts: Facts, first: Tensor, second: Tensor) -> list[int]:
+    """TensorRT sees through more than we do, such as a Reshape to rows and back."""
+    dims = zip(facts[first].shape or (), facts[second].shape or (), strict=True)
+    return [
+        axis
+        for axis, (x, y) in enumerate(dims)
+        if isinstance(x, str)
+        and isinstance(y, str)
+        and facts.symbols.expand(facts.symbols.sum([x, 1])) != facts.symbols.expand(y)
+    ]
 
 
 def _lengthen(edit: Edit, node: Node, axes: list[list[int]]) -> None:
