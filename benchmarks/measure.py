@@ -41,6 +41,7 @@ def build(case: Case) -> Trial | Sequence[Trial]:
     stopwatch()
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()  # else cases that share a function meet its limit on recompiling
+    torch.cuda.empty_cache()  # what earlier cases left would starve the profiler's process
     torch.manual_seed(0)
     return case.build()
 
