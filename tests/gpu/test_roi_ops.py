@@ -168,16 +168,6 @@ def test_heatmap_keypoints(seed):
     assert_agrees(HeatmapKeypoints(seed % 4 == 0), cases.heatmaps(seed), misalign=seed % 2 == 1)
 
 
-@pytest.mark.parametrize("seed", seeds(24))
-def test_heatmap_keypoints_of_many_boxes_are_as_of_few(seed):
-    """Few get larger blocks."""
-    op, few = HeatmapKeypoints(seed % 4 == 0), cases.heatmaps(seed)
-    repeats = 400 // np.prod(few[0].shape[:2]) + 1
-    many = run_plugin(op, [np.repeat(x, repeats, 0) for x in few])
-    for actual, expected in zip(many, run_plugin(op, few), strict=True):
-        np.testing.assert_array_equal(actual, np.repeat(expected, repeats, 0))
-
-
 @pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])
 def test_heatmap_keypoints_with_special_values(special):
     rng = np.random.default_rng(0)

@@ -6,15 +6,13 @@
 #include <climits>
 
 #include "base/error.h"
-#include "kernels/launch.cuh"
 #include "kernels/per_box/heatmap_keypoints.h"
 #include "kernels/warp.cuh"
 
 namespace onnx2trt_plugins {
 namespace {
 
-// A block for each heatmap: small, unless so few would leave the GPU idle (heuristic).
-constexpr int kFewThreads = 128, kManyThreads = 512;
+constexpr int kThreads = 128;  // small blocks, as there is one for each heatmap (heuristic)
 constexpr int kWarp = 32;
 constexpr float kCubic = -0.75f;  // ONNX's default cubic_coeff_a
 // A control point is this much of the central difference from its value.
@@ -22,8 +20,6 @@ constexpr float kControl = -kCubic / 3;
 constexpr int kMaxCandidates = 512;  // with more, every pixel is interpolated
 // Of the largest magnitude: covers the rounding of weights and sums.
 constexpr float kRounding = 2e-5f;
-
-__device__ int threads() { return blockDim.x; }
 
 struct Peak {
   float value = -INFINITY;
@@ -37,8 +33,8 @@ struct Peak {
 
 // Gives every thread the block's best.
 __device__ Peak reduce(Peak peak) {
-  __shared__ float values[kManyThreads / kWarp];
-  __shared__ int indices[kManyThreads / kWarp];
+  __shared__ float values[kThreads / kWarp];
+  __shared__ int indices[kThreads / kWarp];
   for (int lanes = kWarp / 2; lanes > 0; lanes /= 2) {
     peak.offer(__shfl_xor_sync(kAllLanes, peak.value, lanes),
                __shfl_xor_sync(kAllLanes, peak.index, lanes));
@@ -47,7 +43,7 @@ __device__ Peak reduce(Peak peak) {
   if (threadIdx.x % kWarp == 0)
     values[threadIdx.x / kWarp] = peak.value, indices[threadIdx.x / kWarp] = peak.index;
   __syncthreads();
-  for (int warp = 0; warp < threads() / kWarp; ++warp) peak.offer(values[warp], indices[warp]);
+  for (int warp = 0; warp < kThreads / kWarp; ++warp) peak.offer(values[warp], indices[warp]);
   return peak;
 }
 
@@ -155,8 +151,8 @@ struct Heatmap {
 // Gives each thread columns to go down, or part of one where there are fewer columns than threads.
 template <typename Work>
 __device__ void shareColumns(int height, int width, Work work) {
-  const int parts = max(threads() / width, 1), rows = (height + parts - 1) / parts;
-  for (int i = threadIdx.x; i < parts * width; i += threads()) {
+  const int parts = max(kThreads / width, 1), rows = (height + parts - 1) / parts;
+  for (int i = threadIdx.x; i < parts * width; i += kThreads) {
     const int firstRow = i / width * rows;
     work(i % width, firstRow, min(firstRow + rows, height));
   }
@@ -197,7 +193,7 @@ __device__ Peak findPeak(const Heatmap<T>& map) {
   if (threadIdx.x == 0) candidates.count = 0;
   Peak highest, largest, peak;
 #pragma unroll 8
-  for (int i = threadIdx.x; i < y.size * x.size; i += threads()) {
+  for (int i = threadIdx.x; i < y.size * x.size; i += kThreads) {
     const float value = __ldg(map.values + i);
     if (value > highest.value) highest = {value, i};
     largest.value = fmaxf(largest.value, fminf(fabsf(value), INFINITY));  // NaN becomes infinity
@@ -220,7 +216,7 @@ __device__ Peak findPeak(const Heatmap<T>& map) {
   }
   // The most that lie within one cell of a value.
   const int columns = static_cast<int>(2.0f * x.scale) + 2;
-  for (int i = threadIdx.x; i < candidates.count * columns; i += threads()) {
+  for (int i = threadIdx.x; i < candidates.count * columns; i += kThreads) {
     const int2 place = candidates.places[i / columns];
     const int column = x.firstPixel(place.x - 1) + i % columns;
     if (column < x.firstPixel(place.x + 1))
@@ -230,7 +226,7 @@ __device__ Peak findPeak(const Heatmap<T>& map) {
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kManyThreads)
+__global__ void __launch_bounds__(kThreads)
     heatmapKeypointsKernel(const HeatmapKeypointsArgs args) {
   const int64_t plane = blockIdx.x;
   const float4 box = args.rois[blockIdx.x / args.keypoints];
@@ -261,8 +257,7 @@ void heatmapKeypoints(const HeatmapKeypointsArgs& args, cudaStream_t stream) {
   if (blocks == 0) return;
   require(blocks <= INT_MAX, "there are ", blocks, " heatmaps; the limit is 2^31 - 1");
   const auto kernel = args.half ? heatmapKeypointsKernel<__half> : heatmapKeypointsKernel<float>;
-  const bool few = blocks <= 2 * deviceAttribute(cudaDevAttrMultiProcessorCount);
-  kernel<<<static_cast<unsigned>(blocks), few ? kManyThreads : kFewThreads, 0, stream>>>(args);
+  kernel<<<static_cast<unsigned>(blocks), kThreads, 0, stream>>>(args);
 }
 
 }  // namespace onnx2trt_plugins
