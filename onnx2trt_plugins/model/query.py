@@ -128,6 +128,13 @@ def bottom_up(
     return results[tensor.name]
 
 
+def is_plain_gemm(node: Node) -> bool:
+    """Whether it is a linear layer on its input's rows, with no factors. `transB` is free."""
+    attrs = node.attrs
+    unscaled = attrs.get("alpha", 1) == attrs.get("beta", 1) == 1
+    return g.is_standard(node, "Gemm") and unscaled and not attrs.get("transA")
+
+
 def is_scalar(facts: Facts, tensor: Tensor | None, number: float) -> bool:
     """Whether it is known to be this number, with no axes."""
     value = None if tensor is None else facts[tensor].value

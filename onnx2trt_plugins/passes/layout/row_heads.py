@@ -14,7 +14,7 @@ import onnx_graphsurgeon as gs
 from onnx2trt_plugins.model import graph as g
 from onnx2trt_plugins.model.evaluate import Array
 from onnx2trt_plugins.model.graph import Node, Tensor
-from onnx2trt_plugins.model.query import is_scalar, skip_back, sole_reader
+from onnx2trt_plugins.model.query import is_plain_gemm, is_scalar, skip_back, sole_reader
 from onnx2trt_plugins.ops import op_of
 from onnx2trt_plugins.ops.box_detections import BoxDetections
 from onnx2trt_plugins.passes.context import Context
@@ -122,11 +122,10 @@ def _keeps_values(ctx: Context, node: Node) -> bool:
 
 
 def _read_gemm(gemm: Node, activation: str) -> _Layer | None:
-    attrs, weights, bias = gemm.attrs, gemm.inputs[1], g.optional_input(gemm, 2)
-    plain = not attrs.get("transA") and attrs.get("alpha", 1) == attrs.get("beta", 1) == 1
-    if not plain or not isinstance(weights, gs.Constant):
+    weights, bias = gemm.inputs[1], g.optional_input(gemm, 2)
+    if not is_plain_gemm(gemm) or not isinstance(weights, gs.Constant):
         return None
-    rows = weights.values if attrs.get("transB") else weights.values.T
+    rows = weights.values if gemm.attrs.get("transB") else weights.values.T
     offsets = np.zeros(len(rows), rows.dtype)
     if isinstance(bias, gs.Constant) and bias.values.ndim <= 1:
         offsets += bias.values

@@ -13,14 +13,14 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from onnx2trt_plugins.model import graph as g
-from onnx2trt_plugins.model.evaluate import Array
 from onnx2trt_plugins.model.graph import Node, Tensor
+from onnx2trt_plugins.model.op_classes import INT32_MAX
 from onnx2trt_plugins.model.query import skip_back, sole_reader
 from onnx2trt_plugins.ops import DeformableAttention, op_of
 from onnx2trt_plugins.passes.context import Context
 from onnx2trt_plugins.passes.edit import Edit
 from onnx2trt_plugins.passes.evidence import Equivalence
-from onnx2trt_plugins.passes.fuse.attention.linear import batched_input, read_linear
+from onnx2trt_plugins.passes.fuse.attention.linear import Linear, batched_input, read_linear
 from onnx2trt_plugins.passes.layout.swap import swap
 from onnx2trt_plugins.passes.precision.graph_rules import JOINED
 
@@ -28,19 +28,15 @@ ONE_PROJECTION = Equivalence(
     "Linear layers of one input are the columns of one, and so their heads are some of its heads."
 )
 
-_MOST_VALUES = np.iinfo(np.int32).max
-"""In one tensor of TensorRT's."""
-
 
 @dataclass(frozen=True)
 class _Layer:
     node: Node
     op: DeformableAttention
-    label: str
+    linear: Linear
     memory: Tensor
-    weights: Array
-    """A column for each value of a cell."""
-    bias: Array
+    matrix: gs.Constant
+    bias: gs.Constant
     heads: int
     head_width: int
 
@@ -75,9 +71,7 @@ def _read(ctx: Context, node: Node) -> _Layer | None:
         return None
     if not _leads_only_to(ctx, linear.product, node):
         return None
-    weights = matrix.values.T if linear.transposed else matrix.values
-    offsets = np.broadcast_to(bias.values, linear.columns)
-    return _Layer(node, op, g.label(linear.product), memory, weights, offsets, heads, width)
+    return _Layer(node, op, linear, memory, matrix, bias, heads, width)
 
 
 def _leads_only_to(ctx: Context, product: Node, attention: Node) -> bool:
@@ -91,18 +85,23 @@ def _leads_only_to(ctx: Context, product: Node, attention: Node) -> bool:
 
 
 def _too_large(ctx: Context, layers: list[_Layer]) -> bool:
-    columns = sum(len(layer.bias) for layer in layers)
+    """For one tensor of TensorRT's."""
+    columns = sum(layer.linear.columns for layer in layers)
     shapes = (facts[layers[0].memory].static_shape for facts in ctx.samples)
-    return any(shape and shape[0] * shape[1] * columns > _MOST_VALUES for shape in shapes)
+    return any(shape and shape[0] * shape[1] * columns > INT32_MAX for shape in shapes)
 
 
 def _join(ctx: Context, layers: list[_Layer]) -> None:
     first = layers[0]
     edit = Edit(ctx, first.node.op, first.node, ctx.scope(first.node))
-    weights = np.concatenate([layer.weights for layer in layers], axis=1)
-    product = edit.MatMul(first.memory, edit.tensor(weights))
-    g.node_of(product).name = JOINED.join(layer.label for layer in layers)
-    projected = edit.Add(product, edit.tensor(np.concatenate([layer.bias for layer in layers])))
+    matrices, biases = [], []
+    for layer in layers:
+        matrix = layer.matrix.values
+        matrices.append(matrix.T if layer.linear.transposed else matrix)
+        biases.append(np.broadcast_to(layer.bias.values, layer.linear.columns))
+    product = edit.MatMul(first.memory, edit.tensor(np.concatenate(matrices, axis=1)))
+    g.node_of(product).name = JOINED.join(g.label(layer.linear.product) for layer in layers)
+    projected = edit.Add(product, edit.tensor(np.concatenate(biases)))
     all_heads = sum(layer.heads for layer in layers)
     values = edit.Reshape(projected, [0, 0, all_heads, first.head_width])
     start = 0

@@ -49,8 +49,10 @@ def shared_axes(facts: Facts, node: Node) -> list[list[int]]:
 
 def _seem_even(ctx: Context, first: Tensor, second: Tensor) -> bool:
     """Such an If builds as it is, while a lengthened one stops a later If that holds a plugin."""
+    if not ctx.options.profiles:
+        return False
     shapes = [(facts[first].static_shape, facts[second].static_shape) for facts in ctx.samples]
-    return bool(ctx.options.profiles) and all(a is not None and a == b for a, b in shapes)
+    return all(a is not None and a == b for a, b in shapes)
 
 
 def _maybe_equal_axes(facts: Facts, first: Tensor, second: Tensor) -> list[int]:

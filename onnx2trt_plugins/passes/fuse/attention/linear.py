@@ -55,9 +55,8 @@ def batched_input(ctx: Context, linear: Linear) -> Tensor | None:
 def _product_and_bias(result: Tensor) -> tuple[Node, Tensor] | None:
     node = g.producer(result)
     if g.is_standard(node, "Gemm"):
-        plain = {"alpha": 1, "beta": 1, "transA": 0, "transB": node.attrs.get("transB")}
         bias = g.optional_input(node, 2)
-        return (node, bias) if bias is not None and node.attrs.items() <= plain.items() else None
+        return (node, bias) if bias is not None and query.is_plain_gemm(node) else None
     if not g.is_standard(node, "Add"):
         return None
     first, second = node.inputs
